@@ -1,0 +1,1 @@
+"""The recipe: its typed settings, and how a YAML file becomes them."""

@@ -1,0 +1,50 @@
+"""The settings of the group stage."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from dagster_pipeline.recipe.section import NonNegative, Positive, Section, doc
+
+
+class Concat(Section, frozen=True, kw_only=True):
+    """Join a group's documents into one."""
+
+    order_by: Annotated[str | None, doc("The field to sort by. Default: input order.")] = None
+    separator: Annotated[str, doc("What stands between documents.")] = "\n\n"
+    header: Annotated[str, doc("Text before each document; `{path}` is that row's field.")] = ""
+
+
+class Best(Section, frozen=True, kw_only=True):
+    """Keep a group's highest-scoring rows."""
+
+    score: Annotated[str, doc("The field that holds the score.")]
+    n: Annotated[Positive, doc("How many rows to keep.")] = 1
+
+
+class Pairs(Section, frozen=True, kw_only=True):
+    """Turn a group's scored answers into preference pairs. Ties are dropped and counted."""
+
+    score: Annotated[str, doc("The field that holds the score.")]
+    mode: Annotated[Literal["best_worst", "all"], doc("One pair for the group, or every pair.")] = "best_worst"
+    min_margin: Annotated[NonNegative, doc("The least difference of scores that makes a pair.")] = 0
+
+
+class Reduce(Section, frozen=True, kw_only=True):
+    """Exactly one way to turn each group into new rows."""
+
+    concat: Concat | None = None
+    best: Best | None = None
+    pairs: Pairs | None = None
+    function: Annotated[Any, doc("`file.py:name` of a function from a list of raw rows to raw rows.")] = None
+
+    def __post_init__(self) -> None:
+        if sum(way is not None for way in (self.concat, self.best, self.pairs, self.function)) != 1:
+            raise ValueError("give exactly one of `concat`, `best`, `pairs` and `function`")
+
+
+class Group(Section, frozen=True, kw_only=True):
+    """Rows with equal keys form a group, and a group stays in one split."""
+
+    by: Annotated[list[str], Meta(min_length=1), doc("The key's fields, such as `meta.repo`.")]
+    reduce: Annotated[Reduce | None, doc("Turn each group into new rows. Default: rows stay separate.")] = None

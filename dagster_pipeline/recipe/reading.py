@@ -1,0 +1,34 @@
+"""The settings that say where a source's rows are and how its files are read."""
+
+from typing import Annotated, Any, Literal
+
+from dagster_pipeline.recipe.section import Section, doc
+
+FileType = Literal["auto", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "text"]
+
+
+class Hub(Section, frozen=True, kw_only=True):
+    """A data set on a hub. A plain string in its place is its `name`."""
+
+    name: Annotated[str, doc("The data set's name, such as `org/data`.")]
+    service: Annotated[Literal["huggingface", "modelscope", "openmind"], doc("Which hub.")] = "huggingface"
+    subset: Annotated[str | None, doc("The configuration, where the data set has several.")] = None
+    split: Annotated[str, doc("The hub's split to read.")] = "train"
+    folder: Annotated[str | None, doc("Read only this folder of the repository.")] = None
+    revision: Annotated[str | None, doc("A branch, tag or commit.")] = None
+
+
+class Reading(Section, frozen=True, kw_only=True):
+    """Exactly one of `path`, `hub` and `function` says where the rows are."""
+
+    path: Annotated[str | list[str] | None, doc("A file, folder, glob or fsspec URL, or a list of them.")] = None
+    hub: Annotated[Hub | None, doc("A data set on Hugging Face, ModelScope or OpenMind.")] = None
+    function: Annotated[Any, doc("`file.py:name` or `module:name` of a function that yields rows.")] = None
+    storage_options: Annotated[dict[str, Any], doc("Passed to fsspec. `${NAME}` reads the environment.")] = {}
+    file_type: Annotated[FileType, doc("`auto` goes by the file's extension.")] = "auto"
+    text_by: Annotated[Literal["line", "file"], doc("What one document of a text file is.")] = "line"
+    delimiter: Annotated[str | None, doc("A CSV file's separator. Default: found from the header.")] = None
+
+    def __post_init__(self) -> None:
+        if sum(place is not None for place in (self.path, self.hub, self.function)) != 1:
+            raise ValueError("give exactly one of `path`, `hub` and `function`")

@@ -1,0 +1,129 @@
+"""The recipe as a whole."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from dagster_pipeline.recipe.encoding import Encode
+from dagster_pipeline.recipe.grouping import Group
+from dagster_pipeline.recipe.section import NonNegative, Positive, Section, doc
+from dagster_pipeline.recipe.source import Source
+from dagster_pipeline.recipe.tokenizing import Stage, Tokenize, TokenizerSpec
+
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+MixStrategy = Literal["concat", "interleave_under", "interleave_over", "interleave_once"]
+PackStrategy = Literal["none", "best_fit", "wrap"]
+OutputFormat = Literal["parquet", "llamafactory", "trl", "axolotl", "megatron", "jsonl"]
+
+
+class Split(Section, frozen=True, kw_only=True):
+    """How much of the train sources is held out."""
+
+    validation: Annotated[NonNegative, doc("A fraction below 1, else a number of examples.")] = 0
+
+    def __post_init__(self) -> None:
+        if self.validation > 1 and self.validation % 1:
+            raise ValueError("`validation` is a fraction below 1 or a whole number of examples")
+
+
+class SchedulePoint(Section, frozen=True, kw_only=True):
+    """The weights at one place in the output."""
+
+    at: Annotated[Fraction, doc("The place: 0 is the first row and 1 the last.")]
+    weights: Annotated[dict[str, NonNegative], doc("A weight for each train source.")]
+
+
+class Schedule(Section, frozen=True, kw_only=True):
+    """Weights that change along the output."""
+
+    points: Annotated[list[SchedulePoint], Meta(min_length=1), doc("Before the first and after the last they hold.")]
+    interpolation: Annotated[Literal["step", "linear", "cosine"], doc("How weights move between points.")] = "step"
+
+
+class Mix(Section, frozen=True, kw_only=True):
+    """How the train sources are combined."""
+
+    strategy: Annotated[
+        MixStrategy,
+        doc("`under` stops when a source runs out, `over` repeats until all have, `once` uses each example once."),
+    ] = "concat"
+    by: Annotated[Literal["rows", "tokens"], doc("What a share counts.")] = "rows"
+    schedule: Annotated[Schedule | None, doc("In place of the sources' fixed weights.")] = None
+
+
+class Pack(Section, frozen=True, kw_only=True):
+    """How examples share rows. A plain string in its place is its `strategy`."""
+
+    strategy: Annotated[Literal["auto"] | PackStrategy, doc("`auto` is `wrap` for pt and `none` otherwise.")] = "auto"
+
+
+class Output(Section, frozen=True, kw_only=True):
+    """Where the result goes. A plain string in its place is its `path`."""
+
+    path: Annotated[str, doc("A folder or fsspec URL.")] = "out"
+    format: Annotated[OutputFormat, doc("The trainer that will read it.")] = "parquet"
+    neat_packing: Annotated[bool, doc("For `llamafactory`: packed examples do not attend to each other.")] = False
+    storage_options: Annotated[dict[str, Any], doc("Passed to fsspec. `${NAME}` reads the environment.")] = {}
+
+
+class Cache(Section, frozen=True, kw_only=True):
+    """Where finished work is kept. A plain string in its place is its `path`."""
+
+    path: Annotated[str, doc("A folder or fsspec URL.")] = ".tokenloom"
+    storage_options: Annotated[dict[str, Any], doc("Passed to fsspec. `${NAME}` reads the environment.")] = {}
+
+
+class Refresh(Section, frozen=True, kw_only=True):
+    """When Dagster builds without being asked."""
+
+    cron: Annotated[str | None, doc("A cron line, in UTC.")] = None
+    on_change: Annotated[bool, doc("Build when a source's files change.")] = False
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    """A Tokenloom recipe. Paths are relative to the recipe's file."""
+
+    tokenizer: TokenizerSpec
+    sources: Annotated[dict[str, Source], Meta(min_length=1), doc("The data, by name.")]
+    stage: Annotated[Stage, doc("The kind of training. `rm` means `dpo`, and `grpo` means `ppo`.")] = "sft"
+    max_length: Annotated[Positive, doc("The most tokens in a row.")] = 2048
+    seed: Annotated[int, doc("Decides every sample, split and shuffle.")] = 42
+    max_bad_fraction: Annotated[Fraction, doc("The share of a source's rows that may be bad; 0 is strict.")] = 0.1
+    dedupe: Annotated[bool, doc("Keep only the first of rows with equal content.")] = False
+    group: Group | None = None
+    tokenize: Tokenize = Tokenize()
+    encode: Encode = Encode()
+    split: Split = Split()
+    mix: Mix = Mix()
+    shuffle: Annotated[bool | Literal["auto"], doc("`auto` is on with several train sources, or packing.")] = "auto"
+    pack: Pack = Pack()
+    output: Output = Output()
+    refresh: Refresh | None = None
+    cache: Cache = Cache()
+
+
+class Recipe(Settings, frozen=True, kw_only=True):
+    """Valid settings, with where they came from.
+
+    `base` is the folder that paths are relative to, and `notes` are remarks for the build's summary.
+    """
+
+    name: str
+    base: str
+    notes: tuple[str, ...] = ()
+
+    @property
+    def train_sources(self) -> list[str]:
+        return [name for name, source in self.sources.items() if source.split == "train"]
+
+    @property
+    def pack_strategy(self) -> PackStrategy:
+        if self.pack.strategy != "auto":
+            return self.pack.strategy
+        return "wrap" if self.stage == "pt" and self.output.format != "megatron" else "none"
+
+    @property
+    def shuffles(self) -> bool:
+        if self.shuffle != "auto":
+            return self.shuffle
+        return len(self.train_sources) > 1 or self.pack_strategy != "none"

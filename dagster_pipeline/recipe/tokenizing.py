@@ -1,0 +1,64 @@
+"""The settings of the tokenizer, and of how conversations become ids and labels."""
+
+import datetime
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from dagster_pipeline.recipe.section import Section, doc
+
+Stage = Literal["pt", "sft", "dpo", "kto", "ppo", "encode"]
+STAGE_ALIASES: dict[str, Stage] = {"rm": "dpo", "grpo": "ppo"}
+
+TrainOn = Literal["assistant", "last_turn", "all"]
+Turns = Literal["auto", "whole", "each"]
+Overlong = Literal["auto", "trim", "drop", "truncate"]
+ControlTokens = Literal["text", "parse"]
+Part = Literal["system", "tools", "tool_calls", "reasoning"]
+
+
+class TokenizerSpec(Section, frozen=True, kw_only=True):
+    """The model whose tokenizer and chat template are used. A plain string in its place is its `name`."""
+
+    name: Annotated[str, doc("A model on Hugging Face, a folder, or with `family` a vocabulary file.")]
+    revision: Annotated[str | None, doc("A branch, tag or commit of the model.")] = None
+    family: Annotated[str | None, doc("The tokenizer family, for a bare vocabulary file.")] = None
+    chat_template: Annotated[str | None, doc("A Jinja file, or another model to borrow the template from.")] = None
+    template_args: Annotated[dict[str, Any], doc("Variables for the template, such as `enable_thinking`.")] = {}
+    special_tokens: Annotated[
+        list[str] | dict[str, str | list[str]],
+        doc("Tokens to add: a list, or a mapping such as `{pad_token: <pad>}`."),
+    ] = []
+    date: Annotated[datetime.date, doc("The day that templates read as today.")] = datetime.date(2026, 1, 1)
+    trust_remote_code: Annotated[bool, doc("Run the model's own tokenizer code.")] = False
+
+
+class Tokenize(Section, frozen=True, kw_only=True):
+    """How conversations become examples."""
+
+    train_on: Annotated[TrainOn, doc("Which tokens have labels in sft.")] = "assistant"
+    turns: Annotated[Turns, doc("One example per conversation or per reply; `auto` splits to save reasoning.")] = "auto"
+    overlong: Annotated[Overlong, doc("What happens to an example above `max_length`.")] = "auto"
+    control_tokens: Annotated[ControlTokens, doc("Whether special tokens spelled in a message stay text.")] = "text"
+    drop: Annotated[list[Part], doc("Parts to remove from every conversation before it is rendered.")] = []
+    default_system: Annotated[str | None, doc("System text for conversations that have none.")] = None
+    template_args: Annotated[dict[str, Any], doc("Laid over `tokenizer.template_args`.")] = {}
+
+
+class TokenizeOverrides(Section, frozen=True, kw_only=True):
+    """One source's departures from `tokenize`; each key means what it does there."""
+
+    train_on: TrainOn | None = None
+    turns: Turns | None = None
+    overlong: Overlong | None = None
+    control_tokens: ControlTokens | None = None
+    drop: list[Part] | None = None
+    default_system: str | None = None
+    template_args: dict[str, Any] = {}
+
+
+def effective_settings(spec: TokenizerSpec, common: Tokenize, overrides: TokenizeOverrides) -> Tokenize:
+    """The settings in force for one source, with the template arguments of all three levels merged."""
+    given = {name: value for name, value in msgspec.structs.asdict(overrides).items() if value is not None}
+    given["template_args"] = spec.template_args | common.template_args | overrides.template_args
+    return msgspec.structs.replace(common, **given)

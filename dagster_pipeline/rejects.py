@@ -1,0 +1,26 @@
+"""A row that a step could not use, and why."""
+
+from typing import Literal, NamedTuple
+
+# malformed: not a valid row of its format. unsuited: valid, but not data for this stage. refused: the chat template
+# raised, or would leave part of it out. too_long: above max_length. unusable: well formed, with nothing to learn from
+# (equal sides, no trained token); this kind alone never counts towards max_bad_fraction.
+Kind = Literal["malformed", "unsuited", "refused", "too_long", "unusable"]
+
+_EXCERPT_CHARACTERS = 200
+
+
+class Reject(NamedTuple):
+    """`row` is the position in the batch that the step was given."""
+
+    row: int
+    kind: Kind
+    reason: str
+    excerpt: str
+
+
+def excerpt(content: bytes | str) -> str:
+    """The start of a row, enough to recognise it by."""
+    if isinstance(content, bytes):
+        content = content[: 4 * _EXCERPT_CHARACTERS].decode(errors="replace")
+    return content[:_EXCERPT_CHARACTERS]

@@ -1,0 +1,29 @@
+"""Seeded sample data for tests."""
+
+import json
+import random
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = "warp weft shuttle heddle bobbin reed twill satin linen madder indigo selvedge café 织布 1804 spindle".split(" ")
+
+
+def sentence(rng, words):
+    return " ".join(rng.choices(WORDS, k=words)).capitalize() + "."
+
+
+def chat(*contents):
+    """A row of alternating user and assistant messages."""
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[turn % 2], "content": content} for turn, content in enumerate(contents)]}
+
+
+def chats(count, seed=0, words=20):
+    """Distinct one-turn conversations."""
+    rng = random.Random(seed)
+    return [chat(f"Question {seed}-{i}: {sentence(rng, 4)}", sentence(rng, rng.randint(1, words))) for i in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
