@@ -28,6 +28,7 @@ class Reading(Section, frozen=True, kw_only=True):
     file_type: Annotated[FileType, doc("`auto` goes by the file's extension.")] = "auto"
     text_by: Annotated[Literal["line", "file"], doc("What one document of a text file is.")] = "line"
     delimiter: Annotated[str | None, doc("A CSV file's separator. Default: found from the header.")] = None
+    rows_key: Annotated[str | None, doc("The key of the rows in a JSON file that is one object around them.")] = None
 
     def __post_init__(self) -> None:
         if sum(place is not None for place in (self.path, self.hub, self.function)) != 1:

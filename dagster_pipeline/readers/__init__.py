@@ -1,0 +1,1 @@
+"""Finds a source's files, wherever they are, and reads each into rows of JSON text."""

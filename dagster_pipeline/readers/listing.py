@@ -1,0 +1,44 @@
+"""Which files a source has, and how to tell that one changed. Cheap to import: clients load only when needed."""
+
+import os
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from dagster_pipeline.errors import DataError
+from dagster_pipeline.readers.kinds import kind_of
+from dagster_pipeline.readers.local import list_local, local_stamp
+from dagster_pipeline.recipe.reading import Reading
+
+
+class InputFile(Struct, frozen=True):
+    """One file of a source, or its function.
+
+    `location` is what to open and may hold secrets; `name` is for reports. `stamp` changes whenever the file does.
+    `version` identifies the content without reading it, and is None where nothing can be trusted to.
+    """
+
+    location: str
+    name: str
+    size: int
+    stamp: str
+    version: str | None
+    kind: str
+
+
+def list_files(reading: Reading, base: str, ignore: Sequence[str] = ()) -> list[InputFile]:
+    """The source's files, each once, in a stable order. Folders and globs leave out what is under `ignore`."""
+    paths = [reading.path] if isinstance(reading.path, str) else reading.path or []
+    try:
+        entries = [entry for path in paths for entry in list_local(path, reading, base, ignore)]
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return [InputFile(*entry, kind_of(entry.name, reading)) for entry in dict.fromkeys(entries)]
+
+
+def restamp(file: InputFile, reading: Reading) -> str:
+    """The file's stamp now; empty if it is gone."""
+    try:
+        return local_stamp(os.stat(file.location))
+    except FileNotFoundError:
+        return ""
