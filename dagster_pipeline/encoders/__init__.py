@@ -1,0 +1,1 @@
+"""Tokenizing single texts and pairs, as encoder models and plain `tokenizer(...)` calls need them."""
