@@ -6,6 +6,14 @@ from dagster_pipeline.recipe.section import Section, doc
 
 Format = Literal["auto", "alpaca", "sharegpt", "openai", "prompt_completion", "text"]
 
+USUAL_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "function_call"),
+}
+
 
 class Columns(Section, frozen=True, kw_only=True):
     """A part that is not named here is looked for under its usual names, in any letter case."""

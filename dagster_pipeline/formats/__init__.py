@@ -1,0 +1,1 @@
+"""Raw rows of any format, aligned to the canonical record."""

@@ -1,0 +1,1 @@
+"""Steps that reshape or filter raw rows, in a recipe or in Python."""
