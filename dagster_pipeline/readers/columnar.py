@@ -11,6 +11,7 @@ import pyarrow as pa
 from dagster_pipeline.readers.batches import BATCH_BYTES, FileFault
 
 _MOST_ROWS = 2048
+_COLUMN_BUFFER = 4 << 20
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
@@ -18,7 +19,7 @@ def parquet_rows(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """Pages are read as they are needed, so a huge row group costs no more memory than a small one."""
     import pyarrow.parquet as pq
 
-    file = pq.ParquetFile(stream, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
+    file = pq.ParquetFile(stream, buffer_size=_COLUMN_BUFFER, pre_buffer=False, page_checksum_verification=True)
 
     def batches() -> Iterator[pa.RecordBatch]:
         for index in range(file.num_row_groups):
@@ -61,6 +62,8 @@ def _values(array: pa.Array) -> list[Any]:
     A struct has every key that any row had, so its null members are left out: they would show in tool arguments.
     """
     kind = array.type
+    if _is_plain(array):
+        return list(array.to_pylist())
     if isinstance(kind, pa.BaseExtensionType):
         if kind.extension_name == "arrow.json":
             return [text and msgspec.Raw(text.replace("\n", " ").replace("\r", " ")) for text in _values(array.storage)]
@@ -85,10 +88,25 @@ def _values(array: pa.Array) -> list[Any]:
     return list(array.to_pylist())
 
 
+def _is_plain(array: pa.Array) -> bool:
+    """Whether Arrow's own conversion, which is twice as fast, is right for the whole column."""
+    kind = array.type
+    if pa.types.is_struct(kind):
+        return all(not member.null_count and _is_plain(member) for member in map(array.field, range(kind.num_fields)))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return _is_plain(_items(array))
+    return bool(pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string(), pa.float64(), pa.bool_()))
+
+
+def _items(lists: pa.Array) -> pa.Array:
+    start, end = lists.offsets[0].as_py(), lists.offsets[-1].as_py()
+    return lists.values.slice(start, end - start)
+
+
 def _lists(array: pa.Array) -> list[Any]:
     offsets = array.offsets.to_pylist()
     first = offsets[0]
-    items = array.values.slice(first, offsets[-1] - first)
+    items = _items(array)
     if pa.types.is_map(array.type):
         pairs = list(zip(map(str, _values(items.field(0))), _values(items.field(1)), strict=True))
         return [dict(pairs[start - first : end - first]) for start, end in itertools.pairwise(offsets)]

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from dagster_pipeline.errors import suggest
-from dagster_pipeline.readers.batches import MAX_ROW_BYTES, FileFault
+from dagster_pipeline.readers.batches import MAX_ROW_BYTES, TOO_LARGE, FileFault
 from dagster_pipeline.readers.json_scan import Scanner
 
 _WRAPPER_KEYS = {"data", "dataset", "rows", "records", "items", "instances", "examples", "samples", "train"}
@@ -19,8 +19,12 @@ _MESSAGE_KEY = re.compile(rb'[^{}]*?"(role|from)"\s*:', re.IGNORECASE)
 def json_values(head: bytes, blocks: Iterator[bytes], rows_key: str | None) -> Iterator[tuple[int, bytes]]:
     """The rows of the file that starts with `head`, each with its line."""
     is_array = head.lstrip().startswith(b"[")
-    start = head.index(b"[") + 1 if is_array else _wrapped_rows(head, rows_key)
-    line = 1 + head.count(b"\n", 0, start)
+    line = 1
+    if rows_key is not None and not is_array:
+        head, start, line = _skip_to(rows_key, head, blocks)
+    else:
+        start = head.index(b"[") + 1 if is_array else _wrapped_rows(head)
+    line += head.count(b"\n", 0, start)
     line, rest = yield from _values(itertools.chain([head[start:]], blocks), line)
     if rest is None:
         if start:
@@ -40,8 +44,8 @@ def _values(blocks: Iterator[bytes], line: int) -> Generator[tuple[int, bytes], 
     A value ends at its own last bracket as well as at a comma, so a missing or spare comma loses nothing.
     """
     scanner = Scanner()
-    pending = bytearray()
-    pending_line = line
+    pieces: list[bytes] = []
+    row_line = line
     for block in blocks:
         marks = scanner.scan(block)
         closing = marks.positions[marks.depths < 0][:1].tolist()
@@ -49,35 +53,23 @@ def _values(blocks: Iterator[bytes], line: int) -> Generator[tuple[int, bytes], 
         if broken := marks.newlines_in_strings[marks.newlines_in_strings < stop][:1].tolist():
             line += block.count(b"\n", 0, broken[0])
             raise FileFault('a string is not closed on its line. Write a line break as \\n and a quote as \\".', line)
-        ends = marks.positions[(marks.depths == 0) & (marks.positions < stop)] + 1
+        ends = (marks.positions[(marks.depths == 0) & (marks.positions < stop)] + 1).tolist()
         flat = block.replace(b"\n", b" ")
-        start = 0
-        rows, starts = [], []
-        for end in [*ends.tolist(), stop]:
-            piece = flat[start:end] if start == 0 and pending else flat[start:end].lstrip(b" \t")
-            if piece not in (b"", b",") or (start == 0 and pending):
-                rows.append(piece)
-                starts.append(end - len(piece))
-            start = end
-        lines = (line + np.searchsorted(marks.newlines, starts)).tolist()
-        unfinished = not closing and bool(rows) and starts[-1] >= (ends[-1] if len(ends) else 0)
-        if pending:
-            pending += rows[0]
-            if len(pending) > MAX_ROW_BYTES:
-                limit = f"the limit of {MAX_ROW_BYTES >> 20} MB"
-                raise FileFault(f"the row that starts here is never closed, or is larger than {limit}.", pending_line)
-            rows[0], lines[0] = pending, pending_line
-        pending = bytearray()
-        if unfinished:
-            pending, pending_line = bytearray(rows.pop()), lines.pop()
-        yield from zip(lines, (bytes(row).rstrip(b" \t,") for row in rows), strict=True)
-        line += int(np.searchsorted(marks.newlines, stop))
+        for index, (start, end) in enumerate(itertools.pairwise([0, *ends, stop])):
+            if pieces:
+                pieces.append(flat[start:end])
+            elif piece := flat[start:end].lstrip(b" \t,"):
+                pieces, row_line = [piece], line + int(marks.newlines.searchsorted(end - len(piece)))
+            if pieces and (index < len(ends) or closing):
+                yield row_line, b"".join(pieces).rstrip(b" \t,")
+                pieces = []
+        line += int(marks.newlines.searchsorted(stop))
         if closing:
             return line, block[stop + 1 :]
-    if pending:
-        raise FileFault(
-            "the row that starts here is never closed: the file is cut short, or lacks a bracket.", pending_line
-        )
+        if sum(map(len, pieces)) > MAX_ROW_BYTES:
+            raise FileFault(f"a bracket is never closed, or {TOO_LARGE}.", row_line)
+    if pieces:
+        raise FileFault("this row is never closed: the file is cut short, or lacks a bracket.", row_line)
     return line, None
 
 
@@ -93,15 +85,26 @@ def _members(text: bytes) -> dict[str, int]:
     return members
 
 
-def _wrapped_rows(head: bytes, rows_key: str | None) -> int:
+def _skip_to(rows_key: str, block: bytes, blocks: Iterator[bytes]) -> tuple[bytes, int, int]:
+    """Text that holds the start of the array under `rows_key`, the offset inside its bracket, and the text's line."""
+    scanner, line, arrays = Scanner(), 1, []
+    while block:
+        marks, following = scanner.scan(block), next(blocks, b"")
+        text = block + following
+        for position in marks.positions[marks.depths == 1].tolist():
+            if (key := _KEY.match(text, position + 1)) and key[2]:
+                if key[1].decode() == rows_key:
+                    return text, key.start(2) + 1, line
+                arrays.append(key[1].decode())
+        block, line = following, line + len(marks.newlines)
+    hint = suggest(rows_key, dict.fromkeys(arrays)) if arrays else ""
+    raise FileFault(f"`rows_key` is '{rows_key}', but it has no array under that key. {hint}")
+
+
+def _wrapped_rows(head: bytes) -> int:
     """Where the rows start if the file is a wrapper, such as `{"version": 2, "data": [...]}`, else 0."""
     members = _members(head)
     arrays = [key for key, start in members.items() if start]
-    if rows_key is not None:
-        if rows_key not in arrays:
-            hint = suggest(rows_key, arrays) if arrays else ""
-            raise FileFault(f"`rows_key` is '{rows_key}', but it has no array of rows under that key. {hint}")
-        return members[rows_key]
     if _ROW_KEYS & {key.lower() for key in members if key not in arrays}:
         return 0
     if len(arrays) > 1 and _WRAPPER_KEYS & set(arrays):

@@ -33,11 +33,12 @@ def _is_json_lines(head: bytes, named_jsonl: bool) -> bool:
     """Goes by the look of the first lines, not by parsing them, so that a broken first row costs only itself."""
     lines = head.lstrip().split(b"\n", _LINES_LOOKED_AT)[:_LINES_LOOKED_AT]
     first, *others = [line.rstrip() for line in lines if line.strip()]
-    if first.startswith(b"["):
-        return first.endswith(b"]") and bool(others) and others[0].startswith((b"[", b"{"))
     objects = sum(line.startswith(b"{") and line.endswith(b"}") for line in others)
+    if first.startswith(b"["):
+        is_whole = first.endswith(b"]") and bool(others) and others[0].startswith((b"[", b"{"))
+        return is_whole or 0 < objects == len(others) > 1
     if not first.startswith(b"{"):
         return objects > 0
     if not others:
         return named_jsonl
-    return (first.endswith(b"}") and not others[0].startswith(b",")) or 2 * objects > len(others)
+    return (first.endswith(b"}") and others[0][:1] not in b",]}") or 2 * objects > len(others)

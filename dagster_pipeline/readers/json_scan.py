@@ -16,7 +16,6 @@ class Marks(NamedTuple):
 
     positions: Positions
     depths: Positions
-    opens: NDArray[np.bool_]
     newlines: Positions
     newlines_in_strings: Positions
 
@@ -38,7 +37,7 @@ class Scanner:
         newlines = np.flatnonzero(data == ord("\n"))
         opens = folded[positions] == ord("{")
         depths = self._depth + np.cumsum(opens.astype(np.intp) - (folded[positions] == ord("}")))
-        marks = Marks(positions, depths, opens, newlines, newlines[self._in_string(quotes, newlines)])
+        marks = Marks(positions, depths, newlines, newlines[self._in_string(quotes, newlines)])
         self._depth = int(depths[-1]) if len(depths) else self._depth
         self._quotes += len(quotes)
         return marks
@@ -47,10 +46,13 @@ class Scanner:
         return ((np.searchsorted(quotes, positions) + self._quotes) & 1).astype(np.bool_)
 
     def _unescaped_quotes(self, block: bytes) -> Positions:
-        # With the escaped backslashes blanked, any backslash that is left escapes the byte after it.
-        text = ((b"\\" if self._escaping else b" ") + block).replace(b"\\\\", b"  ")
-        self._escaping = text.endswith(b"\\")
-        data = np.frombuffer(text, np.uint8)
-        quotes = np.flatnonzero(data[1:] == ord('"'))
-        unescaped: Positions = quotes[data[quotes] != ord("\\")]
+        data = np.frombuffer(block, np.uint8)
+        quotes = np.flatnonzero(data == ord('"'))
+        before = data[quotes - 1] == ord("\\")
+        if self._escaping or block.endswith(b"\\") or (data.take(quotes[before] - 2, mode="clip") == ord("\\")).any():
+            # Rare and slow. With the escaped backslashes blanked, each that is left escapes the byte after it.
+            text = ((b"\\" if self._escaping else b" ") + block).replace(b"\\\\", b"  ")
+            self._escaping = text.endswith(b"\\")
+            before = np.frombuffer(text, np.uint8)[quotes] == ord("\\")
+        unescaped: Positions = quotes[~before]
         return unescaped

@@ -8,7 +8,7 @@ import msgspec
 
 from dagster_pipeline.readers.batches import BATCH_BYTES, MAX_ROW_BYTES, Broken
 
-_CUT_SHORT = "the file ends in the middle of this row, so it is cut short"
+CUT_SHORT = "the file ends in the middle of this row, so it is cut short"
 
 
 def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
@@ -34,7 +34,7 @@ def json_lines(blocks: Iterable[bytes]) -> Iterator[tuple[int, bytes | Broken]]:
     for number, line in enumerate(split_lines(blocks), 1):
         if row := line.removeprefix(codecs.BOM_UTF8).strip():
             unfinished = line[-1] != 10 and row.startswith(b"{") and _is_truncated(row)
-            yield number, Broken(row, _CUT_SHORT) if unfinished else row
+            yield number, Broken(row, CUT_SHORT) if unfinished else row
 
 
 def text_lines(blocks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:

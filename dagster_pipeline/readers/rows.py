@@ -1,6 +1,8 @@
 """Reads one file of a source, of any type and from any place, into batches of JSON rows."""
 
 import io
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,11 +10,14 @@ from typing import Any
 import pyarrow as pa
 
 from dagster_pipeline.errors import DataError
+from dagster_pipeline.locations import is_url
 from dagster_pipeline.readers.batches import Broken, FileFault, RowBatch, in_batches
 from dagster_pipeline.readers.columnar import arrow_rows, parquet_rows
+from dagster_pipeline.readers.functions import function_rows
 from dagster_pipeline.readers.json_files import json_rows
 from dagster_pipeline.readers.lines import text_file, text_lines
 from dagster_pipeline.readers.listing import InputFile
+from dagster_pipeline.readers.remote import open_remote
 from dagster_pipeline.readers.streams import DAMAGED, decompressed, text_blocks, utf8_fault, with_lf
 from dagster_pipeline.recipe.reading import Reading
 
@@ -22,7 +27,10 @@ __all__ = ["RowBatch", "read_rows"]
 def read_rows(file: InputFile, reading: Reading, base: str) -> Iterator[RowBatch]:
     """The file's rows, read only as far as they are asked for. A fault of the whole file is a DataError."""
     try:
-        yield from in_batches(_file_rows(file, reading))
+        if file.kind == "function":
+            yield from in_batches(function_rows(reading.function, base))
+        else:
+            yield from in_batches(_file_rows(file, reading))
     except FileFault as fault:
         where = file.name if fault.line is None else f"{file.name}, line {fault.line}"
         raise DataError(f"Cannot read {where}: {fault}") from None
@@ -41,10 +49,9 @@ def _file_rows(file: InputFile, reading: Reading) -> Iterator[tuple[int, bytes |
         raise FileFault("its compressed data ends early, so it is cut short.") from None
     except DAMAGED as error:
         raise FileFault(f"its compressed data is damaged ({error}).") from None
-    except pa.ArrowException as error:
-        raise FileFault(f"it is cut short, damaged or not {file_type.title()} ({error}).") from None
-    except OSError as error:
-        raise FileFault(f"{error.strerror or error}.") from None
+    except (pa.ArrowException, OSError) as error:  # Arrow and bz2 report bad data as an OSError with no errno
+        cause = getattr(error, "strerror", None) or f"it is cut short, damaged or not {file.kind} ({error})"
+        raise FileFault(f"{cause}.") from None
 
 
 def _parsed(stream: "io.BufferedReader[Any]", file_type: str, reading: Reading) -> Iterator[tuple[int, bytes | Broken]]:
@@ -52,6 +59,10 @@ def _parsed(stream: "io.BufferedReader[Any]", file_type: str, reading: Reading) 
         return parquet_rows(stream)
     if file_type == "arrow":
         return arrow_rows(stream, is_stream=not stream.peek(6).startswith(b"ARROW1"))
+    if file_type in ("csv", "tsv"):
+        from dagster_pipeline.readers.tables import table_rows
+
+        return table_rows(text_blocks(stream), file_type == "tsv", reading.delimiter)
     blocks = map(with_lf, text_blocks(stream))
     if file_type == "text":
         return text_lines(blocks) if reading.text_by == "line" else text_file(blocks)
@@ -60,5 +71,24 @@ def _parsed(stream: "io.BufferedReader[Any]", file_type: str, reading: Reading) 
 
 @contextmanager
 def _opened(file: InputFile, reading: Reading) -> Iterator["io.BufferedReader[Any]"]:
-    with open(file.location, "rb") as stream:
-        yield decompressed(stream)
+    """The file's content. Parquet and Arrow are read from the end, so they are copied if the source cannot seek."""
+    in_order = not file.kind.startswith(("parquet", "arrow"))
+    with io.BufferedReader(_raw(file, reading, in_order)) as stored:
+        content = decompressed(stored)
+        if in_order or (content is stored and stored.seekable()):
+            yield content
+        else:
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(content, copy)
+                copy.seek(0)
+                yield io.BufferedReader(copy)
+
+
+def _raw(file: InputFile, reading: Reading, in_order: bool) -> io.RawIOBase:
+    if reading.hub is not None:
+        from dagster_pipeline.readers.hubs import open_on_hub
+
+        return open_on_hub(file.location, file.name, file.version, reading.hub, reading, in_order)
+    if is_url(file.location):
+        return open_remote(file.location, file.name, reading, in_order)
+    return io.FileIO(file.location)

@@ -45,7 +45,7 @@ def decompressed(stream: "io.BufferedReader[Any]") -> "io.BufferedReader[Any]":
     elif _BZ2.match(start):
         unpacked = bz2.BZ2File(stream)
     elif start.startswith(b"\xfd7zXZ\0"):
-        unpacked = lzma.LZMAFile(stream)
+        unpacked = lzma.LZMAFile(stream)  # noqa: SIM115 - the caller closes `stream`
     elif start.startswith(b"version https://git-lfs"):
         raise FileFault("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
     else:

@@ -1,5 +1,6 @@
 """The settings that say where a source's rows are and how its files are read."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from dagster_pipeline.recipe.section import Section, doc
@@ -33,3 +34,9 @@ class Reading(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if sum(place is not None for place in (self.path, self.hub, self.function)) != 1:
             raise ValueError("give exactly one of `path`, `hub` and `function`")
+        if self.path in ("", []):
+            raise ValueError("`path` is empty")
+        if self.function is not None and not (isinstance(self.function, str) or callable(self.function)):
+            raise ValueError("`function` is `file.py:name` or `module:name`")
+        if self.delimiter is not None and not re.fullmatch(r"[\t !#-~]", self.delimiter):
+            raise ValueError('`delimiter` is one ASCII character, such as ";" or "\\t" in double quotes')
