@@ -28,6 +28,10 @@ class OutputError(TokenloomError):
     """The output failed a check or cannot be written. The previous output is intact."""
 
 
+class StorageError(TokenloomError):
+    """A disk or an object store failed. Finished work stays cached, and the previous output is intact."""
+
+
 class MissingExtra(TokenloomError, ImportError):
     """A feature needs a package that the base install leaves out."""
 

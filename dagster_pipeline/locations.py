@@ -1,8 +1,9 @@
 """Paths and fsspec URLs as a recipe writes them, and how to name them without their secrets."""
 
+import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dagster_pipeline.errors import MissingExtra, RecipeError
@@ -24,6 +25,12 @@ def locate(location: str, base: str) -> str:
     if is_url(location):
         return location
     return os.path.normpath(os.path.join(base, os.path.expanduser(location.removeprefix("file://"))))
+
+
+def common_folder(files: Sequence[str]) -> str:
+    """The deepest folder that holds all the paths or URLs."""
+    levels = zip(*(file.split("/")[:-1] for file in files), strict=False)
+    return "/".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def without_secrets(text: str) -> str:

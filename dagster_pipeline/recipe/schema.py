@@ -117,10 +117,30 @@ class Recipe(Settings, frozen=True, kw_only=True):
         return [name for name, source in self.sources.items() if source.split == "train"]
 
     @property
+    def splits(self) -> list[str]:
+        """The names of the splits that may have rows, `train` first."""
+        held_out = ["validation"] if self.split.validation else []
+        return list(dict.fromkeys(["train", *held_out, *(source.split for source in self.sources.values())]))
+
+    @property
+    def source_splits(self) -> list[int]:
+        """For each source, the position of its split in `splits`."""
+        return [self.splits.index(source.split) for source in self.sources.values()]
+
+    @property
+    def reduces(self) -> bool:
+        return self.group is not None and self.group.reduce is not None
+
+    @property
     def pack_strategy(self) -> PackStrategy:
         if self.pack.strategy != "auto":
             return self.pack.strategy
         return "wrap" if self.stage == "pt" and self.output.format != "megatron" else "none"
+
+    @property
+    def row_capacity(self) -> int:
+        """The most tokens in an output row. Megatron cuts documents itself, so it gets them whole."""
+        return 2**31 - 1 if self.output.format == "megatron" and self.stage == "pt" else self.max_length
 
     @property
     def shuffles(self) -> bool:

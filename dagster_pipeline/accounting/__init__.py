@@ -1,0 +1,1 @@
+"""Where every row came from and what became of it."""

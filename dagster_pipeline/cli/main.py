@@ -1,0 +1,177 @@
+"""The commands. Each imports what it needs when it runs, so that none pays for the others."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dagster_pipeline import __version__
+from dagster_pipeline.cli.terminal import printable, progress_bars, say, step_name, table
+from dagster_pipeline.errors import RecipeError, TokenloomError, suggest
+from dagster_pipeline.execution.executors import ExecutorName, make_executor
+from dagster_pipeline.locations import is_url, locate, without_secrets
+from dagster_pipeline.recipe.loading import load_recipe
+
+_FILE = click.Path(dir_okay=False)
+recipe_argument = click.argument("recipe", type=_FILE)
+set_option = click.option(
+    "--set", "overrides", multiple=True, metavar="A.B=VALUE", help="Override a setting; the value is YAML."
+)
+workers_option = click.option("--workers", type=click.IntRange(1), help="Processes to use. Default: one a core.")
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (TokenloomError, OSError) as error:
+            raise click.ClickException(printable(without_secrets(str(error)))) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tokenloom")
+def main() -> None:
+    """Turn raw LLM training data into tokenized, packed, split data sets, from one YAML recipe."""
+
+
+@main.command()
+@recipe_argument
+@set_option
+@workers_option
+@click.option("--executor", type=click.Choice(["local", "ray"]), help="Default: ray if RAY_ADDRESS is set.")
+@click.option("--json", "as_json", is_flag=True, help="Print only the manifest, with what each stage built.")
+def build(
+    recipe: str, overrides: tuple[str, ...], workers: int | None, executor: ExecutorName | None, as_json: bool
+) -> None:
+    """Build RECIPE, redoing only what changed."""
+    import contextlib
+
+    from dagster_pipeline.building import build_with
+    from dagster_pipeline.cli.summary import print_summary
+
+    start = time.perf_counter()
+    loaded = load_recipe(recipe, overrides)
+    with contextlib.redirect_stdout(sys.stderr), progress_bars() as progress:  # users' transforms may print
+        manifest = build_with(loaded, make_executor(executor, workers, own_process=True), progress)
+    if as_json:
+        click.echo(json.dumps(manifest, indent=2))
+        return
+    where = without_secrets(locate(loaded.output.path, loaded.base))
+    where = (
+        f"{where.rstrip('/')}/{manifest['prefix'][:-1]}"
+        if is_url(where)
+        else min(where, os.path.relpath(where), key=len)
+    )
+    print_summary(manifest, where, time.perf_counter() - start)
+
+
+@main.command()
+@recipe_argument
+@set_option
+def plan(recipe: str, overrides: tuple[str, ...]) -> None:
+    """Say which stages a build would rerun, and why."""
+    from dagster_pipeline.inspection.forecast import forecast
+
+    rows = [
+        (step_name(step.id), state, "; ".join(causes))
+        for step, state, causes in forecast(load_recipe(recipe, overrides))
+    ]
+    table(("stage", "state", "cause"), rows)
+
+
+@main.command()
+@recipe_argument
+@set_option
+@workers_option
+@click.option("-n", "--count", type=click.IntRange(1), default=2, show_default=True, help="Examples of each source.")
+@click.option("--source", help="Show only this source.")
+@click.option("--split", help="Show only this split.")
+def show(
+    recipe: str, overrides: tuple[str, ...], workers: int | None, count: int, source: str | None, split: str | None
+) -> None:
+    """Print decoded examples. Trained tokens are coloured, and stand between ⟦ and ⟧."""
+    from dagster_pipeline.building import building
+    from dagster_pipeline.inspection.previews import previews
+
+    loaded = load_recipe(recipe, overrides)
+    for kind, name, valid in (("source", source, list(loaded.sources)), ("split", split, loaded.splits)):
+        if name is not None and name not in valid:
+            raise RecipeError(f"The recipe has no {kind} '{name}'. {suggest(name, valid)}")
+    with progress_bars() as progress, building(loaded, make_executor(None, workers, True), progress) as run:
+        found = run.repairing(lambda: previews(run, count, source, split))
+    say("Trained tokens stand between ⟦ and ⟧." if found else "There are no such examples.", dim=True)
+    for preview in found:
+        for side, tokens, trained, parts in preview.sequences:
+            facts = [preview.source, preview.split, side, f"{tokens:,} tokens", f"{trained:,} trained"]
+            say(f"\n── {', '.join(filter(None, facts))}", bold=True)
+            click.echo("".join(click.style(f"⟦{printable(t)}⟧", fg="green") if on else printable(t) for t, on in parts))
+        for key, value in preview.details.items():
+            say(f"{key}: {json.dumps(value, ensure_ascii=False)}", dim=True)
+
+
+@main.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path())
+@click.option("--tokenizer", required=True, help="A model on Hugging Face, or a folder.")
+@click.option("-o", "--output", type=_FILE, default="recipe.yaml", show_default=True, help="The recipe to write.")
+@click.option("--force", is_flag=True, help="Replace the recipe if it exists.")
+def init(files: tuple[str, ...], tokenizer: str, output: str, force: bool) -> None:
+    """Look at FILES and write a starter recipe for them."""
+    from dagster_pipeline.starter import starter_recipe
+
+    path = Path(output)
+    if path.exists() and not force:
+        raise RecipeError(f"{output} exists. Name another file with --output, or replace it with --force.")
+    text = starter_recipe(list(files), tokenizer, path.absolute().parent)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    say(f"Wrote {output}. Next: tokenloom show {output}, then tokenloom build {output}")
+
+
+@main.command()
+@click.argument("recipes", nargs=-1, type=_FILE)
+@click.option("--cache", "caches", multiple=True, help="A cache folder or URL. Default: ./.tokenloom.")
+@click.option("--days", type=click.FloatRange(0), default=30, show_default=True, help="How long a build is recent.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be freed.")
+def gc(recipes: tuple[str, ...], caches: tuple[str, ...], days: float, dry_run: bool) -> None:
+    """Free cache that no recent build uses; safe beside a running build.
+
+    With RECIPES it cleans their caches, and removes replaced versions of their outputs in object stores.
+    """
+    from dagster_pipeline.cleaning import clean
+
+    for place, (files, size, kept) in clean([load_recipe(recipe) for recipe in recipes], caches, days, dry_run):
+        verb = "would free" if dry_run else "freed"
+        say(f"{place}: {verb} {size / 1e6:,.1f} MB in {files:,} files; {kept / 1e6:,.1f} MB stay.")
+
+
+@main.command()
+@click.argument("recipes", nargs=-1, required=True, type=_FILE)
+@click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True)
+def ui(recipes: tuple[str, ...], port: int) -> None:
+    """Serve the Dagster UI for RECIPES on loopback."""
+    from dagster_pipeline.serving.server import serve
+
+    serve(list(recipes), port)
+
+
+@main.command()
+def schema() -> None:
+    """Print the recipe's JSON Schema, for editors."""
+    from dagster_pipeline.recipe.json_schema import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the completion script for SHELL: eval "$(tokenloom completion bash)"."""
+    from click.shell_completion import shell_complete
+
+    shell_complete(main, {}, "tokenloom", "_TOKENLOOM_COMPLETE", f"{shell}_source")

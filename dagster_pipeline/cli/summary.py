@@ -1,0 +1,49 @@
+"""The closing summary of a build."""
+
+from typing import Any
+
+from dagster_pipeline.accounting.manifest import COUNT_NAMES
+from dagster_pipeline.cli.terminal import say, table
+
+
+def print_summary(manifest: dict[str, Any], where: str, seconds: float) -> None:
+    """`where` is the folder that holds the files."""
+    tokens = dict.fromkeys(manifest["sources"], 0)
+    for part in manifest["contents"]:
+        tokens[part["source"]] += part["tokens"]
+    table(
+        ("source", "read", "kept", "filtered", "rejected", "tokens"),
+        [(name, *counts.values(), tokens[name]) for name, counts in manifest["sources"].items()],
+    )
+    say()
+    table(
+        ("split", "rows", "examples", "tokens", "trained"),
+        [(name, *counts.values()) for name, counts in manifest["splits"].items()],
+    )
+    say()
+    if any(share["asked"] is not None for share in manifest["mix"].values()):
+        table(
+            (f"share of {manifest['recipe']['mix']['by']}", "asked", "achieved", "repeats"),
+            [(n, f"{s['asked']:.1%}", f"{s['achieved']:.1%}", s["repeats"]) for n, s in manifest["mix"].items()],
+        )
+        say()
+    if manifest["pack_fill"] is not None:
+        say(f"Pack fill: {manifest['pack_fill']:.2%}")
+    for name, count in manifest["counts"].items():
+        if count and name in COUNT_NAMES:
+            say(f"{COUNT_NAMES[name]}: {count:,}")
+    for kind, count in manifest["rejects"].items():
+        say(f"Rejected, {kind.replace('_', ' ')}: {count:,}", fg="yellow")
+    if manifest["rejects"]:
+        say(f"Each is in {where}/rejected.jsonl, with file, line and reason.", fg="yellow")
+    for note in manifest["notes"]:
+        say(f"Note: {note}", fg="yellow")
+    built = [f"{s['name']} {s['built']}/{s['built'] + s['cached']}" for s in manifest["stages"] if s["built"]]
+    cached = [stage["name"] for stage in manifest["stages"] if not stage["built"]]
+    if built:
+        say(f"Built: {', '.join(built)}")
+    if cached:
+        say(f"Cached: {', '.join(cached) if built else 'everything'}")
+    if manifest.get("trainer_config"):
+        say(f"\nIn the trainer:\n{manifest['trainer_config']}\n")
+    say(f"Ready in {seconds:.1f} s: {where} (see report.html there)", fg="green")

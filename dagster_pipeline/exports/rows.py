@@ -1,0 +1,110 @@
+"""Examples, as the cache holds them, to the columns of the output."""
+
+import itertools
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dagster_pipeline.examples import Ragged, labels_of, offsets_of
+from dagster_pipeline.exports.mismatching import partners
+from dagster_pipeline.kept import Shape, kept_column
+from dagster_pipeline.planning.packing import Layout
+from dagster_pipeline.recipe.tokenizing import Stage
+
+# Parquet writes and reads lists that can hold no null several times faster.
+TOKEN_LIST = pa.list_(pa.field("element", pa.int32(), nullable=False))
+
+_INTERNAL = ("record", "flags", "ids", "spans", "rejected_ids", "rejected_spans", "media")
+_MEDIA_COLUMNS = {"image": "images", "video": "videos", "audio": "audios"}
+
+
+def whole_examples(lengths: NDArray[Any]) -> Layout:
+    """One row for each example."""
+    examples = np.arange(len(lengths))
+    return Layout(examples, examples, np.zeros_like(examples), lengths)
+
+
+def token_columns(
+    examples: pa.Table, layout: Layout | None, id_type: np.dtype[Any], stage: Stage, packed: bool = False
+) -> dict[str, pa.Array]:
+    """The stage's own columns, `kl_*` aside. With no layout, each example is a row."""
+    if stage == "dpo":
+        chosen, rejected = (_sequences(examples, side, None, id_type) for side in ("", "rejected_"))
+        return _prefixed("chosen_", chosen) | _prefixed("rejected_", rejected)
+    columns = _sequences(examples, "", layout, id_type)
+    if layout and packed:
+        return columns | {"seq_lengths": _token_list(_row_starts(layout), layout.length.astype(np.int32))}
+    others = [name for name in examples.column_names if name not in _INTERNAL]
+    return columns | {name: examples[name].combine_chunks() for name in others}
+
+
+def kl_columns(examples: pa.Table, id_type: np.dtype[Any], max_length: int) -> dict[str, pa.Array]:
+    """Each row's prompt, with the answer of another row; that answer is cut only where no other one fits."""
+    ids, spans = Ragged.from_binary(examples["ids"], id_type), Ragged.from_binary(examples["spans"], np.int32)
+    prompts = spans.values[spans.offsets[:-1]].astype(np.int64)
+    rows, other = np.arange(len(prompts)), partners(ids, prompts, max_length)
+    answers = np.minimum((ids.lengths - prompts)[other], max_length - prompts)
+    halves = ((rows, rows), (rows, other), (0 * rows, prompts[other]), (prompts, answers))
+    layout = Layout(*(np.stack(pair, axis=1).ravel() for pair in halves))
+    return _prefixed("kl_", _sequences(examples, "", layout, id_type))
+
+
+def record_columns(
+    records: pa.Table, layout: Layout | None, kept: dict[str, Shape], packed: bool = False
+) -> dict[str, pa.Array]:
+    """Kept fields, media paths, and any other columns of the examples' records. A packed row lists its examples'."""
+    records = records if layout is None else records.take(layout.example)
+    starts = _row_starts(layout) if layout and packed else None
+    columns = {name: records[name].combine_chunks() for name in records.column_names if name not in ("keep", "media")}
+    if kept:
+        fields = [msgspec.json.decode(text or "{}") for text in records["keep"].to_pylist()]
+        columns |= {name: kept_column([row.get(name) for row in fields], shape) for name, shape in kept.items()}
+    if starts is not None:
+        columns = {name: pa.ListArray.from_arrays(starts, column) for name, column in columns.items()}
+    if "media" in records.column_names:
+        media = [items or [] for items in records["media"].to_pylist()]
+        if starts is not None:
+            media = [[item for items in media[a:b] for item in items] for a, b in itertools.pairwise(starts)]
+        for kind, name in _MEDIA_COLUMNS.items():
+            paths = [[item["path"] for item in items if item["kind"] == kind] for items in media]
+            columns[name] = pa.array(paths, pa.list_(pa.string()))
+    return columns
+
+
+def to_table(columns: dict[str, pa.Array]) -> pa.Table:
+    fields = [pa.field(name, column.type, nullable=column.type != TOKEN_LIST) for name, column in columns.items()]
+    return pa.Table.from_arrays(list(columns.values()), schema=pa.schema(fields))
+
+
+def _sequences(examples: pa.Table, side: str, layout: Layout | None, id_type: np.dtype[Any]) -> dict[str, pa.Array]:
+    ids = Ragged.from_binary(examples[f"{side}ids"], id_type)
+    layout = layout or whole_examples(ids.lengths)
+    starts = ids.offsets[layout.example] + layout.start
+    ends = starts + layout.length
+    joints = np.flatnonzero(starts[1:] != ends[:-1]) + 1  # pieces that already follow each other are copied as one
+    runs = zip(starts[np.r_[0, joints]].tolist(), ends[np.r_[joints - 1, -1]].tolist(), strict=True)
+    values = np.concatenate([ids.values[start:end] for start, end in runs], dtype=np.int32)
+    pieces = Ragged(values, offsets_of(layout.length))
+    offsets = pieces.offsets[_row_starts(layout)]
+    columns = {"input_ids": _token_list(offsets, values)}
+    if f"{side}spans" in examples.column_names:
+        spans = Ragged.from_binary(examples[f"{side}spans"].take(layout.example), np.int32)
+        start, length = (np.repeat(column, spans.lengths) for column in (layout.start, layout.length))
+        within = Ragged(np.clip(spans.values - start, 0, length), spans.offsets)
+        columns["labels"] = _token_list(offsets, labels_of(pieces, within))
+    return columns
+
+
+def _row_starts(layout: Layout) -> NDArray[np.int32]:
+    return offsets_of(np.bincount(layout.row)).astype(np.int32)
+
+
+def _token_list(offsets: NDArray[Any], values: NDArray[np.int32]) -> pa.Array:
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), values, type=TOKEN_LIST)
+
+
+def _prefixed(prefix: str, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    return {prefix + name: column for name, column in columns.items()}

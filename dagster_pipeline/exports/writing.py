@@ -1,0 +1,120 @@
+"""Writing each window as a Parquet file. Every output format starts from these files."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from dagster_pipeline.execution.run import Run
+from dagster_pipeline.execution.tasks import Task, Unkeyed
+from dagster_pipeline.kept import common_shape
+from dagster_pipeline.recipe.tokenizing import Stage
+from dagster_pipeline.shards.gathering import Delivery, Tables, map_gathered
+from dagster_pipeline.shards.handles import RecordShard
+from dagster_pipeline.stages.group import group
+from dagster_pipeline.stages.pack import pack
+from dagster_pipeline.stages.tokenize import tokenize
+from dagster_pipeline.storage.store import Blob, Store, Unit
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_ROW_GROUP_TOKENS = 1 << 20
+
+
+class DataFile(Struct, frozen=True):
+    """`size` is about how many bytes of text its tokens stand for."""
+
+    split: str
+    blob: Blob
+    rows: int
+    size: int
+
+
+class RowFormat(Struct, frozen=True):
+    """What decides the columns of a row. `record_columns` are read from the examples' records."""
+
+    stage: Stage
+    packed: bool
+    max_length: int
+    vocabulary_size: int
+    kept: dict[str, Any]
+    record_columns: list[str]
+
+
+class WriteWindow(Task, frozen=True):
+    content: str
+    layout: Blob
+    format: RowFormat
+    examples: Unkeyed[Delivery]
+    records: Unkeyed[Delivery]
+
+    @property
+    def size(self) -> int:
+        return self.examples.value.batch.size
+
+    def rows(self, store: Store) -> "pa.Table":
+        from dagster_pipeline.examples import id_dtype
+        from dagster_pipeline.exports import rows
+        from dagster_pipeline.planning.packing import Layout
+        from dagster_pipeline.planning.plans import get_plan
+
+        form, examples = self.format, self.examples.value.collect(store)
+        layout = Layout(*(column.to_numpy() for column in get_plan(store, self.layout)))
+        columns = rows.token_columns(examples, layout, id_dtype(form.vocabulary_size), form.stage, form.packed)
+        if form.stage == "kto":
+            columns |= rows.kl_columns(examples, id_dtype(form.vocabulary_size), form.max_length)
+            columns["label"] = columns.pop("label")
+        if form.record_columns:
+            records = self.records.value.collect(store)
+            columns |= rows.record_columns(records, layout, form.kept, form.packed)
+        return rows.to_table(columns)
+
+    def run(self, store: Store) -> Unit:
+        from dagster_pipeline.exports.rows import TOKEN_LIST
+        from dagster_pipeline.storage.tables import to_parquet
+
+        table = self.rows(store)
+        tokens = [f"{field.name}.list.element" for field in table.schema if field.type == TOKEN_LIST]
+        data = to_parquet(
+            table,
+            compression="lz4",
+            column_encoding=dict.fromkeys(tokens, "BYTE_STREAM_SPLIT"),  # the high bytes of ids compress to nothing
+            row_group_size=max(1, table.num_rows * _ROW_GROUP_TOKENS // len(table.column(0).chunk(0).values)),
+            write_batch_size=1 << 16,
+        )
+        return Unit({"data": store.put(data, "parquet")})
+
+
+def kept_shapes(shards: list[RecordShard]) -> dict[str, Any]:
+    names = dict.fromkeys(name for shard in shards for name in shard.kept_shape)
+    return {name: common_shape(shard.kept_shape.get(name) for shard in shards) for name in names}
+
+
+def window_tasks(run: Run, record_columns: list[str]) -> list[WriteWindow]:
+    """`record_columns` are wanted beside the kept fields and media paths."""
+    recipe, windows, shards = run.recipe, run.step(pack), run.step(group).shards
+    kept = kept_shapes(shards)
+    columns = record_columns + ["keep"] * bool(kept) + ["media"] * any(shard.media for shard in shards)
+    packed = recipe.pack_strategy != "none"
+    form = RowFormat(recipe.stage, packed, recipe.max_length, run.tokenizer.facts["vocabulary_size"], kept, columns)
+    examples = Tables({number: shard.examples for number, shard in enumerate(run.step(tokenize))}, "example")
+    records = Tables({number: shard.records for number, shard in enumerate(shards)}, "record", columns)
+    return [
+        WriteWindow(
+            window.batch.content,
+            window.layout,
+            form,
+            Unkeyed(Delivery.of(window.batch, examples)),
+            Unkeyed(Delivery.of(window.batch, records)),
+        )
+        for window in windows
+    ]
+
+
+def write_windows(run: Run, record_columns: list[str]) -> list[DataFile]:
+    tasks = window_tasks(run, record_columns)
+    deliveries = [[task.examples.value for task in tasks], [t.records.value for t in tasks if t.format.record_columns]]
+    return [
+        DataFile(window.split, unit.files["data"], window.rows, window.batch.size)
+        for window, unit in zip(run.step(pack), map_gathered(run, tasks, deliveries), strict=True)
+    ]

@@ -1,0 +1,96 @@
+"""The schemas of plans and indexes, and their storage. Every hash is of content; every position counts from 0."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+
+from dagster_pipeline.storage.store import Blob, Store
+
+Schema = Mapping[str, Any]
+
+# One row for each record of a shard.
+RECORD_INDEX = pl.Schema(
+    {
+        "record": pl.Int32,
+        "row": pl.Int32,  # in the loaded shard that the record was aligned from
+        "content": pl.UInt64,  # all but kept fields
+        "content_low": pl.UInt64,  # the hash's other half, as de-duplication discards rows on its word
+        "prompt": pl.UInt64,  # equal to `content` in pt, sft and encode
+        "kept": pl.UInt64,
+    }
+)
+# `origin` is a row's position among all that its source read.
+MERGED = pl.Schema({"source": pl.Int32, "shard": pl.Int32, "origin": pl.Int64}) | RECORD_INDEX
+# The group key of each row of a loaded shard, and the size of the row's text.
+KEYS = pl.Schema({"high": pl.UInt64, "low": pl.UInt64, "keyless": pl.Boolean, "size": pl.Int32})
+# `first` is the position in this plan of the first row with the same source and key.
+KEYED = MERGED | KEYS | pl.Schema({"tie": pl.UInt64, "first": pl.Int64})
+# A row of this plan is an item. `tie` is what decides its split: its group, or else its prompt or content.
+GROUPED = pl.Schema(
+    {
+        "source": pl.Int32,
+        "shard": pl.Int32,
+        "record": pl.Int32,
+        "content": pl.UInt64,
+        "kept": pl.UInt64,
+        "tie": pl.UInt64,
+    }
+)
+# The rows that went into each item: one, unless groups were reduced.
+MEMBERS = pl.Schema({"item": pl.Int64, "origin": pl.Int64})
+# One row for each example of a shard. In dpo, `length` is the longer side, and `tokens` both.
+EXAMPLE_INDEX = pl.Schema(
+    {
+        "record": pl.Int32,
+        "length": pl.Int32,
+        "tokens": pl.Int32,
+        "trained": pl.Int32,
+        "flags": pl.Int32,
+        "ids": pl.UInt64,
+    }
+)
+# The plan of split and of mix. `split` is a position in the list of the splits' names.
+EXAMPLES = pl.Schema(
+    {
+        "item": pl.Int64,
+        "source": pl.Int32,
+        "shard": pl.Int32,
+        "record": pl.Int32,
+        "example": pl.Int32,
+        "length": pl.Int32,
+        "tokens": pl.Int32,
+        "trained": pl.Int32,
+        "flags": pl.Int32,
+        "identity": pl.UInt64,  # the record's content and which of its examples this is
+        "exact": pl.UInt64,  # everything that decides the example's bytes in the output
+        "split": pl.Int32,
+    }
+)
+# The pieces of examples that make up the rows of one output file, in order.
+LAYOUT = pl.Schema({"row": pl.Int32, "example": pl.Int32, "start": pl.Int32, "length": pl.Int32})
+
+
+def conform(frame: pl.DataFrame | Mapping[str, Any], schema: Schema) -> pl.DataFrame:
+    frame = frame if isinstance(frame, pl.DataFrame) else pl.DataFrame(frame)
+    return frame.select(list(schema)).cast(pl.Schema(schema))
+
+
+def to_bytes(frame: pl.DataFrame) -> bytes:
+    buffer = io.BytesIO()
+    frame.write_parquet(buffer, compression="uncompressed", statistics=False)
+    return buffer.getvalue()
+
+
+def put_plan(store: Store, frame: pl.DataFrame | Mapping[str, Any], schema: Schema) -> Blob:
+    return store.put(to_bytes(conform(frame, schema)), "parquet")
+
+
+def get_plan(store: Store, blob: Blob, columns: list[str] | None = None) -> pl.DataFrame:
+    return pl.read_parquet(store.get(blob), columns=columns)
+
+
+def stack(frames: Sequence[pl.DataFrame], schema: Schema) -> pl.DataFrame:
+    """The frames one after another; an empty frame if there are none."""
+    return pl.concat([pl.DataFrame(schema=schema), *(conform(frame, schema) for frame in frames)], rechunk=True)

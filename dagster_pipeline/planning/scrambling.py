@@ -1,0 +1,40 @@
+"""Randomness as a function of content and seed alone, so that it survives edits, reordering and library upgrades."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+Hashes = NDArray[np.uint64]
+
+
+def scramble(values: NDArray[Any], *salts: NDArray[Any] | str | int) -> Hashes:
+    """A uniform 64-bit hash of each value with all the salts, by SplitMix64's finalizer."""
+    hashes = values.astype(np.uint64)
+    for salt in (*salts, None):
+        hashes = hashes + np.uint64(0x9E3779B97F4A7C15)
+        hashes = (hashes ^ (hashes >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        hashes = (hashes ^ (hashes >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        hashes ^= hashes >> np.uint64(31)
+        if isinstance(salt, np.ndarray):
+            hashes ^= salt.astype(np.uint64)
+        elif salt is not None:
+            hashes ^= np.uint64(xxhash.xxh3_64_intdigest(str(salt).encode()))
+    return hashes
+
+
+def occurrences(values: NDArray[Any]) -> NDArray[np.int64]:
+    """For each value, how many equal ones come before it."""
+    counts = np.zeros(len(values), np.int64)
+    ranked = np.sort(values)
+    is_new = np.concatenate(([True], ranked[1:] != ranked[:-1]))
+    if not is_new.all():
+        places = np.arange(len(values))
+        counts[np.argsort(values, kind="stable")] = places - np.maximum.accumulate(places * is_new)
+    return counts
+
+
+def shuffled(identities: Hashes, *salts: str | int) -> NDArray[np.int64]:
+    """A random order in which copies lie apart, and in which a new item leaves the order of the others alone."""
+    return np.argsort(scramble(identities, occurrences(identities), *salts), kind="stable")

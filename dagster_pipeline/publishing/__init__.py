@@ -1,0 +1,1 @@
+"""Replacing an output whole or not at all."""

@@ -1,0 +1,78 @@
+"""Rules that span several sections of a recipe."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from dagster_pipeline.errors import suggest
+from dagster_pipeline.locations import is_url, locate
+from dagster_pipeline.recipe.schema import Recipe
+from dagster_pipeline.recipe.tokenizing import Stage
+from dagster_pipeline.recipe.validation import Problem
+from dagster_pipeline.transforms.declared import check_transforms
+
+_SOURCE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_ALWAYS_WRITTEN = ("input_ids", "labels", "seq_lengths", "attention_mask", "images", "videos", "audios")
+_ALSO_WRITTEN: dict[Stage, tuple[str, ...]] = {
+    "dpo": ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels"),
+    "kto": ("kl_input_ids", "kl_labels", "label"),
+    "ppo": ("reference",),
+    "encode": ("token_type_ids", "special_tokens_mask", "offset_mapping", "position_ids", "tokens"),
+}
+
+
+def contradictions(recipe: Recipe) -> list[Problem]:
+    return [*_sources(recipe), *_weights(recipe), *_stage(recipe), *_places(recipe)]
+
+
+def _sources(recipe: Recipe) -> Iterator[Problem]:
+    written = _ALWAYS_WRITTEN + _ALSO_WRITTEN.get(recipe.stage, ())
+    for name, source in recipe.sources.items():
+        path = f"sources.{name}"
+        if not _SOURCE_NAME.fullmatch(name):
+            yield path, "a source's name may hold only ASCII letters, digits, '_', '-' and '.'"
+        for index, problem in check_transforms(source.transforms):
+            yield f"{path}.transforms[{index}]", problem
+        for field in source.keep:
+            if field in written:
+                yield f"{path}.keep", f"'{field}' is a column of the output; rename the field with a transform"
+        if source.weight is not None and source.split != "train":
+            yield f"{path}.weight", "only train sources have weights; `samples` sets the size of a validation source"
+    if recipe.split.validation and not recipe.train_sources:
+        yield "split.validation", "there is no train source to hold examples out of"
+
+
+def _weights(recipe: Recipe) -> Iterator[Problem]:
+    names = recipe.train_sources
+    weighted = [name for name in names if recipe.sources[name].weight is not None]
+    schedule = recipe.mix.schedule
+    if recipe.mix.strategy == "concat" and (weighted or schedule):
+        yield "mix.strategy", "`concat` ignores weights; choose interleave_under, interleave_over or interleave_once"
+    if weighted and schedule:
+        yield "mix.schedule", "give either a schedule or the sources' own weights"
+    elif weighted and len(weighted) < len(names):
+        missing = next(name for name in names if name not in weighted)
+        yield f"sources.{missing}.weight", "is required, as other train sources have weights"
+    elif weighted and not any(recipe.sources[name].weight for name in names):
+        yield f"sources.{names[0]}.weight", "at least one weight must be above 0"
+    for index, point in enumerate(schedule.points if schedule else []):
+        path = f"mix.schedule.points[{index}].weights"
+        for name in point.weights:
+            if name not in names:
+                yield f"{path}.{name}", f"is not a train source. {suggest(name, names)}"
+        if missing_names := [name for name in names if name not in point.weights]:
+            yield path, f"has no weight for {', '.join(missing_names)}"
+        elif not any(point.weights.values()):
+            yield path, "at least one weight must be above 0"
+
+
+def _stage(recipe: Recipe) -> Iterator[Problem]:
+    if recipe.pack_strategy != "none" and recipe.stage not in ("pt", "sft"):
+        yield "pack.strategy", f"only pt and sft examples can be packed, and the stage is {recipe.stage}"
+
+
+def _places(recipe: Recipe) -> Iterator[Problem]:
+    output, cache = (locate(place.path, recipe.base).rstrip("/") for place in (recipe.output, recipe.cache))
+    separator = "/" if is_url(output) else os.sep
+    if (cache + separator).startswith(output + separator) or output.startswith(cache + separator):
+        yield "output.path", "the output is replaced whole, so it needs a folder of its own, apart from the cache"

@@ -1,0 +1,40 @@
+"""Settings as plain data that is safe to store and show, and the differences between two such descriptions."""
+
+from typing import Any
+
+import msgspec
+
+from dagster_pipeline.locations import without_secrets
+from dagster_pipeline.recipe.schema import Recipe, Settings
+
+
+def describe(value: object) -> Any:
+    """Any part of a recipe as JSON data, without storage options or credentials. Python objects give their names."""
+
+    def name_of(item: object) -> str:
+        return str(getattr(item, "__qualname__", type(item).__qualname__))
+
+    def cleaned(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: cleaned(member) for key, member in item.items() if key != "storage_options"}
+        if isinstance(item, list | tuple):
+            return [cleaned(member) for member in item]
+        return without_secrets(item) if isinstance(item, str) else item
+
+    return cleaned(msgspec.to_builtins(value, enc_hook=name_of, str_keys=True))
+
+
+def describe_recipe(recipe: Recipe) -> dict[str, Any]:
+    """Every setting, with defaults filled in and each `auto` that the recipe alone decides replaced."""
+    settings = {name: describe(getattr(recipe, name)) for name in Settings.__struct_fields__}
+    return settings | {"shuffle": recipe.shuffles, "pack": {"strategy": recipe.pack_strategy}}
+
+
+def differences(before: Any, after: Any, path: str = "") -> list[tuple[str, Any, Any]]:
+    """The YAML path, old value and new value of each setting that differs."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        prefix = f"{path}." if path else ""
+        return [
+            change for key in before | after for change in differences(before.get(key), after.get(key), prefix + key)
+        ]
+    return [] if before == after else [(path, before, after)]

@@ -1,0 +1,105 @@
+"""Reading a recipe from a YAML file or a mapping, with `--set` overrides."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from dagster_pipeline.errors import RecipeError
+from dagster_pipeline.locations import without_secrets
+from dagster_pipeline.recipe.consistency import contradictions
+from dagster_pipeline.recipe.schema import Recipe, Settings
+from dagster_pipeline.recipe.tokenizing import STAGE_ALIASES
+from dagster_pipeline.recipe.validation import Problem, convert, expand, problems_in
+
+RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+
+MAX_RECIPE_VALUES = 100_000  # with aliases expanded
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
+    """A valid recipe, or a RecipeError that lists every mistake.
+
+    Each override is `a.b=value`, with the value in YAML. The paths of a mapping are relative to the working folder.
+    """
+    if isinstance(recipe, Recipe):
+        if overrides:
+            raise RecipeError("Overrides apply to a file or a mapping, not to a recipe that is already loaded.")
+        return recipe
+    if isinstance(recipe, Mapping):
+        return _validated(dict(recipe), overrides, "The recipe", "recipe", os.getcwd())
+    path = Path(os.path.abspath(recipe))
+    return _validated(read_yaml(path), overrides, os.fspath(recipe), path.stem, str(path.parent))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        data = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise RecipeError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise RecipeError(f"{path} is not valid UTF-8 YAML: {error}") from None
+    if not isinstance(data, dict):
+        raise RecipeError(f"{path} is not a recipe: it must be a mapping with `tokenizer` and `sources`.")
+    pending: list[Any] = [data]
+    for value in pending:
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        if len(pending) > MAX_RECIPE_VALUES:
+            raise RecipeError(f"{path} holds more than {MAX_RECIPE_VALUES:,} values, or refers to itself.")
+    return data
+
+
+def _validated(data: dict[str, Any], overrides: Sequence[str], label: str, name: str, base: str) -> Recipe:
+    data = expand(data, Settings)
+    for override in overrides:
+        data = expand(_overridden(data, override), Settings)
+    if isinstance(stage := data.get("stage"), str):
+        data["stage"] = STAGE_ALIASES.get(stage.lower(), stage)
+    _refuse(problems_in(data, Settings), label)
+    recipe = Recipe(**msgspec.structs.asdict(convert(data, Settings)), name=name, base=base)
+    _refuse(contradictions(recipe), label)
+    return recipe
+
+
+def _overridden(data: dict[str, Any], override: str) -> dict[str, Any]:
+    path, equals, text = override.partition("=")
+    if not equals or not path:
+        raise RecipeError(f"The override '{without_secrets(override)}' must look like a.b=value.")
+    try:
+        value = yaml.safe_load(text)
+    except yaml.YAMLError:
+        value = text  # such as a glob that starts with a star
+
+    def replaced(node: Any, keys: list[str]) -> Any:
+        if not keys:
+            return value
+        node = node if isinstance(node, dict) else {}
+        return {**node, keys[0]: replaced(node.get(keys[0]), keys[1:])}
+
+    return dict(replaced(data, path.strip().split(".")))
+
+
+def _refuse(problems: list[Problem], label: str) -> None:
+    if problems:
+        lines = "".join(f"\n  {path}: {problem}" for path, problem in problems)
+        raise RecipeError(without_secrets(f"{label} is not valid:{lines}"))

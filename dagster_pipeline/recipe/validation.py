@@ -1,0 +1,114 @@
+"""Plain YAML data to typed settings, collecting every mistake with its YAML path."""
+
+import types
+import typing
+from functools import cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from dagster_pipeline.errors import suggest
+from dagster_pipeline.recipe.grouping import Group, Reduce
+from dagster_pipeline.recipe.reading import Hub
+from dagster_pipeline.recipe.schema import Cache, Mix, Output, Pack, Split
+from dagster_pipeline.recipe.section import Section
+from dagster_pipeline.recipe.source import Source
+from dagster_pipeline.recipe.tokenizing import TokenizerSpec
+
+Problem = tuple[str, str]
+
+# The key that a plain value stands for, when it is written in place of a whole section.
+SHORTHANDS: dict[type[Section], str] = {
+    TokenizerSpec: "name",
+    Source: "path",
+    Hub: "name",
+    Group: "by",
+    Split: "validation",
+    Mix: "strategy",
+    Pack: "strategy",
+    Output: "path",
+    Cache: "path",
+}
+
+
+@cache
+def _fields(section: type[Section]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(section)}
+
+
+def _options(annotation: Any) -> list[Any]:
+    """The bare types that an annotation allows, None aside."""
+    origin = typing.get_origin(annotation)
+    if origin is Annotated:
+        return _options(typing.get_args(annotation)[0])
+    if origin in (typing.Union, types.UnionType):
+        return [option for member in typing.get_args(annotation) for option in _options(member)]
+    return [] if annotation is type(None) else [annotation]
+
+
+def _is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Section)
+
+
+def expand(value: Any, annotation: Any) -> Any:
+    """`value` in its long form: shorthands spelled out, empty keys dropped, and choices in lower case."""
+    options = _options(annotation)
+    kind, origin = options[0], typing.get_origin(options[0])
+    if _is_section(kind):
+        if kind is Reduce and isinstance(value, str):
+            value = {value: {}}
+        if kind in SHORTHANDS and not isinstance(value, dict):
+            value = {SHORTHANDS[kind]: value}
+        if not isinstance(value, dict):
+            return value
+        fields = _fields(kind)
+        return {
+            key: expand(item, fields[key].type) if key in fields else item
+            for key, item in value.items()
+            if item is not None or key not in fields
+        }
+    if origin is dict and isinstance(value, dict) and _is_section(member := typing.get_args(kind)[1]):
+        return {str(key): expand(item, member) for key, item in value.items()}
+    if origin is list and len(options) == 1 and isinstance(value, list | str):
+        member = typing.get_args(kind)[0]
+        return [expand(item, member) for item in (value if isinstance(value, list) else [value])]
+    return value.lower() if isinstance(value, str) and value.lower() in _choices(annotation) else value
+
+
+def _choices(annotation: Any) -> list[str]:
+    literals = [option for option in _options(annotation) if typing.get_origin(option) is Literal]
+    return [choice for literal in literals for choice in typing.get_args(literal)]
+
+
+def problems_in(value: Any, annotation: Any, path: str = "") -> list[Problem]:
+    """Everything that keeps expanded data from being an `annotation`."""
+    kind = _options(annotation)[0]
+    prefix = f"{path}." if path else ""
+    problems: list[Problem] = []
+    if _is_section(kind) and isinstance(value, dict):
+        fields = _fields(kind)
+        for key, item in value.items():
+            if key in fields:
+                problems += problems_in(item, fields[key].type, f"{prefix}{key}")
+            else:
+                problems.append((f"{prefix}{key}", f"unknown key. {suggest(str(key), fields)}"))
+        problems += [(f"{prefix}{key}", "is required") for key, f in fields.items() if f.required and key not in value]
+    elif typing.get_origin(kind) is dict and isinstance(value, dict):
+        for key, item in value.items():
+            problems += problems_in(item, typing.get_args(kind)[1], f"{prefix}{key}")
+    elif typing.get_origin(kind) is list and isinstance(value, list):
+        for index, item in enumerate(value):
+            problems += problems_in(item, typing.get_args(kind)[0], f"{path}[{index}]")
+    if problems:
+        return problems
+    try:
+        convert(value, annotation)
+    except msgspec.ValidationError as error:
+        choices = _choices(annotation)
+        return [(path, f"'{value}' is not valid. {suggest(str(value), choices)}" if choices else str(error))]
+    return []
+
+
+def convert(value: Any, annotation: Any) -> Any:
+    """Not strict, because YAML reads `1e-3` as text."""
+    return msgspec.convert(value, annotation, strict=False)

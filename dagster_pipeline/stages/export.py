@@ -1,0 +1,36 @@
+"""export: gather the rows once, check them, and publish them with their manifest."""
+
+from msgspec import Struct
+
+from dagster_pipeline.accounting.manifest import Manifest, make_manifest
+from dagster_pipeline.accounting.tally import tally
+from dagster_pipeline.errors import DataError
+from dagster_pipeline.execution.run import Run
+from dagster_pipeline.exports.conversion import convert, record_columns
+from dagster_pipeline.exports.writing import DataFile, write_windows
+from dagster_pipeline.publishing.publish import publish
+from dagster_pipeline.recipe.schema import Recipe
+
+
+class Exported(Struct, frozen=True):
+    manifest: Manifest
+    data: list[DataFile]
+
+
+def export(run: Run) -> Exported:
+    tallied = tally(run)
+    manifest = make_manifest(run, tallied.facts)
+    _require_rows(run.recipe, manifest)
+    data = write_windows(run, record_columns(run.recipe))
+    files = convert(run, data, manifest).files | {"rejected.jsonl": tallied.files["rejected"]}
+    files |= {f"tokenizer/{name}": blob for name, blob in run.tokenizer.stored.files}
+    return Exported(publish(run, files, manifest, lambda new, old: b""), data)
+
+
+def _require_rows(recipe: Recipe, manifest: Manifest) -> None:
+    if not manifest["splits"] or (recipe.train_sources and "train" not in manifest["splits"]):
+        counts = manifest["counts"] | manifest["rejects"]
+        causes = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
+        read = sum(source["read"] for source in manifest["sources"].values())
+        notes = [note for note in manifest["notes"] if note.startswith("Source")]
+        raise DataError(" ".join([f"No rows are left to train on: {read:,} read{causes and ', '}{causes}.", *notes]))

@@ -1,0 +1,82 @@
+"""group: tie rows with equal keys together, and reduce each group if the recipe asks."""
+
+import contextlib
+from typing import Any
+
+from dagster_pipeline.errors import BadRow
+from dagster_pipeline.execution.run import Run
+from dagster_pipeline.execution.tasks import Task, Unkeyed
+from dagster_pipeline.shards.handles import Grouped, Rejected
+from dagster_pipeline.stages.merge import merge
+from dagster_pipeline.stages.reduce import reduce_groups
+from dagster_pipeline.storage.store import Blob, Store, Unit
+
+
+class HashKeys(Task, frozen=True):
+    rows: Blob
+    by: list[str]
+    text_size: Unkeyed[int]
+
+    @property
+    def size(self) -> int:
+        return self.text_size.value
+
+    def run(self, store: Store) -> Unit:
+        from dagster_pipeline.formats.parsing import parse_row
+        from dagster_pipeline.grouping.keys import field_names, key_hashes
+        from dagster_pipeline.planning.plans import KEYS, put_plan
+        from dagster_pipeline.shards.rows import get_rows
+
+        texts = get_rows(store, self.rows)
+        rows: list[dict[str, Any]] = [{}] * len(texts)
+        for position, text in enumerate(texts):
+            with contextlib.suppress(BadRow):  # align rejected it
+                rows[position] = parse_row(text)
+        keys = key_hashes(rows, self.by)
+        plan = {"high": keys.high, "low": keys.low, "keyless": keys.keyless, "size": list(map(len, texts))}
+        return Unit({"keys": put_plan(store, plan, KEYS)}, {"found": keys.found, "fields": field_names(rows)})
+
+
+class TieGroups(Task, frozen=True):
+    """`keys` has an entry for each shard, or is None without `group`. A row that lacks its key is a group alone."""
+
+    merged: Blob
+    keys: list[Unit] | None
+    by: list[str]
+
+    def run(self, store: Store) -> Unit:
+        import numpy as np
+        import polars as pl
+
+        from dagster_pipeline.examples import offsets_of
+        from dagster_pipeline.planning.plans import GROUPED, KEYED, KEYS, MEMBERS, get_plan, put_plan, stack
+
+        plan = get_plan(store, self.merged).with_columns(tie="prompt")
+        files = {"members": put_plan(store, plan.with_row_index("item"), MEMBERS)}
+        if self.keys:
+            from dagster_pipeline.grouping.firsts import first_of_each
+            from dagster_pipeline.grouping.keys import check_found
+
+            found = np.any([unit.facts["found"] for unit in self.keys], axis=0).tolist()
+            check_found(self.by, found, dict.fromkeys(name for unit in self.keys for name in unit.facts["fields"]))
+            frames = [get_plan(store, unit.files["keys"]) for unit in self.keys]
+            starts = offsets_of(np.array([frame.height for frame in frames]))
+            plan = plan.hstack(stack(frames, KEYS)[starts[plan["shard"].to_numpy()] + plan["row"].to_numpy()])
+            first = pl.Series(first_of_each(plan.select("source", "high", "low").to_arrow()))
+            plan = plan.with_columns(
+                tie=pl.when("keyless").then("prompt").otherwise("high"),
+                first=pl.when("keyless").then(pl.int_range(pl.len())).otherwise(first),
+            )
+            files["keyed"] = put_plan(store, plan, KEYED)
+        return Unit(files | {"plan": put_plan(store, plan, GROUPED)})
+
+
+def group(run: Run) -> Grouped:
+    merged, settings = run.step(merge), run.recipe.group
+    by = settings.by if settings else []
+    keys = run.map([HashKeys(shard.rows, by, Unkeyed(shard.size)) for shard in merged.loaded]) if settings else None
+    tied = run.one(TieGroups(merged.plan, keys, by))
+    if settings and settings.reduce and keys:
+        return reduce_groups(run, merged, tied.files["keyed"], settings.reduce)
+    rejected: list[list[Rejected]] = [[] for _ in run.recipe.sources]
+    return Grouped(tied.files["plan"], tied.files["members"], merged.sources, merged.shards, rejected, ties=0)

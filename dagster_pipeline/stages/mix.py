@@ -1,0 +1,101 @@
+"""mix: sample, interleave and shuffle. The plan lists the examples in output order, split by split."""
+
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from dagster_pipeline.execution.run import Run
+from dagster_pipeline.execution.tasks import Task
+from dagster_pipeline.recipe.schema import MixStrategy, Recipe
+from dagster_pipeline.stages.split import TRAIN, split
+from dagster_pipeline.storage.store import Blob, Store, Unit
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from dagster_pipeline.planning.mixing import Positions
+
+
+class Mixed(Struct, frozen=True):
+    """`asked` is each source's share of the whole train split as the weights give it; None under `concat`."""
+
+    plan: Blob
+    asked: list[float] | None
+
+
+class MixExamples(Task, frozen=True):
+    plan: Blob
+    source_splits: list[int]
+    samples: list[int | None]
+    strategy: MixStrategy
+    by_tokens: bool
+    points: list[tuple[float, list[float]]]
+    interpolation: str
+    shuffle: bool
+    seed: int
+
+    def run(self, store: Store) -> Unit:
+        import numpy as np
+
+        from dagster_pipeline.planning.mixing import interleave, shares_so_far
+        from dagster_pipeline.planning.plans import EXAMPLES, get_plan, put_plan
+        from dagster_pipeline.planning.scrambling import shuffled
+
+        plan = get_plan(store, self.plan)
+        identities = plan["identity"].to_numpy()
+
+        def in_order(examples: "Positions", purpose: str) -> "Positions":
+            return examples[shuffled(identities[examples], self.seed, purpose)] if self.shuffle else examples
+
+        queues, asked = self._queues(plan, TRAIN), None
+        if self.strategy == "concat":
+            train = np.concatenate(queues)
+        else:
+            shares = shares_so_far(self.points, self.interpolation)
+            sizes = plan["tokens"].to_numpy() if self.by_tokens else np.ones(plan.height)
+            train = interleave([in_order(queue, "queue") for queue in queues], sizes, shares, self.strategy)
+            asked = shares[:, -1].tolist()
+        order = [train if len(self.points) > 1 else in_order(train, "mix")]
+        for other in sorted(set(plan["split"].unique()) - {TRAIN}):
+            order.append(in_order(np.concatenate(self._queues(plan, other)), "mix"))
+        mixed = plan[np.concatenate(order)]
+        return Unit({"plan": put_plan(store, mixed, EXAMPLES)}, {"rows": mixed.height, "asked": asked})
+
+    def _queues(self, plan: "pl.DataFrame", of_split: int) -> list["Positions"]:
+        """Each source's examples in a split, after `samples`, which applies to the source's own split alone."""
+        import numpy as np
+
+        from dagster_pipeline.planning.mixing import sample
+
+        members = np.flatnonzero(plan["split"].to_numpy() == of_split)
+        bounds = np.searchsorted(plan["source"].to_numpy()[members], np.arange(1, len(self.samples)))
+        return [
+            queue[sample(plan["identity"].to_numpy()[queue], count, self.seed)] if count and own == of_split else queue
+            for queue, count, own in zip(np.split(members, bounds), self.samples, self.source_splits, strict=True)
+        ]
+
+
+def _weight_points(recipe: Recipe) -> list[tuple[float, list[float]]]:
+    if recipe.mix.schedule:
+        points = [(point.at, point.weights) for point in recipe.mix.schedule.points]
+    else:
+        given = {name: recipe.sources[name].weight for name in recipe.train_sources}
+        points = [(0.0, {name: 1.0 if weight is None else weight for name, weight in given.items()})]
+    return [(at, [weights.get(name, 0.0) for name in recipe.sources]) for at, weights in points]
+
+
+def mix(run: Run) -> Mixed:
+    recipe, settings = run.recipe, run.recipe.mix
+    task = MixExamples(
+        run.step(split),
+        recipe.source_splits,
+        [source.samples for source in recipe.sources.values()],
+        settings.strategy if recipe.train_sources else "concat",
+        settings.by == "tokens",
+        _weight_points(recipe),
+        settings.schedule.interpolation if settings.schedule else "step",
+        recipe.shuffles,
+        recipe.seed,
+    )
+    unit = run.one(task)
+    return Mixed(unit.files["plan"], unit.facts["asked"])

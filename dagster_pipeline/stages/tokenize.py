@@ -1,0 +1,154 @@
+"""tokenize: records to ids and loss masks, shard by shard.
+
+Whole shards are tokenized, duplicates too, so that nothing a plan decides can make a shard be tokenized again.
+"""
+
+import os
+from functools import cache
+
+from msgspec import Struct
+
+from dagster_pipeline.accounting import tolerance
+from dagster_pipeline.execution.run import NotCached, Run
+from dagster_pipeline.execution.shared_tokenizer import StoredTokenizer
+from dagster_pipeline.execution.tasks import Task, Unkeyed
+from dagster_pipeline.hashing import digest_file, digest_json
+from dagster_pipeline.locations import common_folder, is_url, locate, open_filesystem
+from dagster_pipeline.recipe.encoding import Encode
+from dagster_pipeline.recipe.schema import Recipe
+from dagster_pipeline.recipe.tokenizing import Tokenize, effective_settings
+from dagster_pipeline.rejects import Reject
+from dagster_pipeline.shards.handles import Grouped, RecordShard, Rejected, with_rejects
+from dagster_pipeline.stages.align import align
+from dagster_pipeline.stages.group import group
+from dagster_pipeline.stages.load import load
+from dagster_pipeline.storage.store import Blob, Store, Unit
+from dagster_pipeline.tokenizing.options import Options
+
+
+class ExampleShard(Struct, frozen=True):
+    """`method` is a hash of all that decides a record's examples, other than the record."""
+
+    examples: Blob
+    index: Blob
+    method: str
+    rejected: list[Rejected]
+
+
+class TokenizeShard(Task, frozen=True):
+    content: str
+    tokenizer: StoredTokenizer
+    options: Options
+    encode: Encode | None
+    media: list[str | None]
+    shard: Unkeyed[RecordShard]
+    media_dir: Unkeyed[str]
+    vocabulary_size: Unkeyed[int]
+
+    @property
+    def size(self) -> int:
+        return self.shard.value.size
+
+    @property
+    def method(self) -> str:
+        return digest_json([self.version, self.tokenizer, self.options, self.encode, self.media])
+
+    def run(self, store: Store) -> Unit:
+        import msgspec
+
+        from dagster_pipeline.examples import id_dtype
+        from dagster_pipeline.shards.indexing import store_examples
+        from dagster_pipeline.storage.tables import get_table
+
+        records, tokenizer = get_table(store, self.shard.value.records), self.tokenizer.load(store)
+        if self.encode:
+            from dagster_pipeline.encoders.batch import encode_records
+
+            examples, rejects = encode_records(records, tokenizer, self.encode, self.options.max_length)
+        else:
+            from dagster_pipeline.tokenizing.batch import tokenize_records
+
+            options = msgspec.structs.replace(self.options, media_dir=self.media_dir.value)
+            examples, rejects = tokenize_records(records, tokenizer, options)
+        unit = store_examples(store, examples, id_dtype(self.vocabulary_size.value), self.options.stage)
+        return with_rejects(store, unit, rejects)
+
+
+def media_folder(run: Run, name: str) -> str:
+    """Where the relative media paths of a source start."""
+    source = run.recipe.sources[name]
+    if source.media_dir or not source.path:
+        return locate(source.media_dir or ".", run.recipe.base)
+    return common_folder([file.location for file in run.step(load, name).files])
+
+
+def _options(recipe: Recipe, name: str) -> Options:
+    """Settings that the stage does not read are left at their defaults, so that editing them redoes nothing."""
+    is_chat = recipe.stage not in ("pt", "encode")
+    settings = effective_settings(recipe.tokenizer, recipe.tokenize, recipe.sources[name].tokenize)
+    return Options(
+        stage=recipe.stage,
+        settings=settings if is_chat else Tokenize(),
+        max_length=0 if recipe.stage == "pt" else recipe.max_length,
+        date=recipe.tokenizer.date,
+        media_dir="",
+    )
+
+
+def _media_identity(location: str) -> str | None:
+    """None for a file that cannot be read; its rows are rejected until it can."""
+    try:
+        if is_url(location):
+            filesystem, path = open_filesystem(location, {})
+            return str(filesystem.ukey(path))
+        return digest_file(location) if os.path.isfile(location) else None
+    except (OSError, ValueError):
+        return None
+
+
+def tokenize(run: Run) -> list[ExampleShard]:
+    recipe, names = run.recipe, list(run.recipe.sources)
+    if not run.only_looks:
+        run.tokenizer.start()
+    grouped = run.step(group)
+    if run.only_looks and not run.tokenizer.cached():
+        raise NotCached(("tokenize", None), len(grouped.shards), len(grouped.shards))
+    options = [_options(recipe, name) for name in names]
+    folders = [media_folder(run, name) for name in names]
+    identity, tokenizer = cache(_media_identity), run.tokenizer.stored
+    tasks = [
+        TokenizeShard(
+            shard.content,
+            tokenizer,
+            options[source],
+            recipe.encode if recipe.stage == "encode" else None,
+            [None if is_url(path) else identity(os.path.join(folders[source], path)) for path in shard.media],
+            Unkeyed(shard),
+            Unkeyed(folders[source]),
+            Unkeyed(run.tokenizer.facts["vocabulary_size"]),
+        )
+        for source, shard in zip(grouped.sources, grouped.shards, strict=True)
+    ]
+    shards = [
+        ExampleShard(unit.files["examples"], unit.files["index"], task.method, Rejected.of(unit))
+        for task, unit in zip(tasks, run.map(tasks), strict=True)
+    ]
+    for source, name in enumerate(names):
+        _enforce_tolerance(run, source, name, grouped, shards)
+    return shards
+
+
+def _enforce_tolerance(run: Run, source: int, name: str, grouped: Grouped, shards: list[ExampleShard]) -> None:
+    aligned = run.step(align, name)
+    own = [number for number, owner in enumerate(grouped.sources) if owner == source]
+    of_rows = aligned.rejected + grouped.rejected[source]
+    of_records = {number: shards[number].rejected for number in own}
+    records = sum(grouped.shards[number].count for number in own) if run.recipe.reduces else aligned.rows
+
+    def read() -> list[Reject]:
+        from dagster_pipeline.accounting.ledger import all_rejects
+
+        return all_rejects(run.store, of_rows, of_records, grouped.plan, grouped.members)
+
+    parts = [(of_rows, aligned.rows), ([entry for entries in of_records.values() for entry in entries], records)]
+    tolerance.enforce(run, name, run.step(load, name).places, parts, read)
