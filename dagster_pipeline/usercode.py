@@ -137,7 +137,8 @@ def _module_files(name: str, roots: list[Path], installed: bool = True) -> list[
                 root = Path(next(iter(spec.submodule_search_locations))).parent
             elif spec and spec.has_location:
                 return [Path(str(spec.origin)).resolve()]
-    path, files = (root or roots[0]).resolve(), []
+    path = (root or roots[0]).resolve()
+    files: list[Path] = []
     for part in name.split("."):
         path /= part
         if path.with_suffix(".py").is_file() and not (path / "__init__.py").is_file():

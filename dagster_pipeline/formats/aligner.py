@@ -194,10 +194,10 @@ class Aligner:
         return self._record(parts, messages)
 
     def _pair(self, parts: Parts) -> Record:
-        if is_empty(parts.chosen) and is_empty(parts.rejected):
+        if not parts.chosen and is_empty(parts.chosen) and is_empty(parts.rejected):
             raise _Lacks("chosen and rejected replies", "chosen")
         messages, rejected = pair_of(parts, self._reader)
-        _check_prompt(messages[:-1])
+        _check_prompt(messages, messages[-1])
         record = self._record(parts, messages)
         record.rejected = rejected
         if messages[-1] == rejected:
@@ -212,7 +212,7 @@ class Aligner:
         messages = self._answered(parts)
         if messages[-1].role != "assistant":
             raise BadRow(f"the conversation ends with a {messages[-1].role} message, so no reply has the label")
-        _check_prompt(messages[:-1])
+        _check_prompt(messages, messages[-1])
         record = self._record(parts, messages)
         record.label = truth_of(parts.label, "the label")
         return record
@@ -220,7 +220,7 @@ class Aligner:
     def _prompt(self, parts: Parts) -> Record:
         messages = pair_of(parts, self._reader)[0] if parts.chosen and parts.rejected else self._conversation(parts)
         reply = messages.pop() if messages[-1].role == "assistant" else None
-        _check_prompt(messages)
+        _check_prompt(messages, None)
         if messages[-1].role == "assistant":
             raise BadRow("the conversation ends with several replies, so the end of its prompt is unclear")
         record = self._record(parts, messages)
@@ -229,9 +229,11 @@ class Aligner:
         return record
 
 
-def _check_prompt(messages: list[Message]) -> None:
-    if not any(map(is_said, messages)):
-        raise BadRow("the prompt is empty")
+def _check_prompt(messages: list[Message], reply: Message | None) -> None:
+    for message in messages:
+        if message is not reply and is_said(message):
+            return
+    raise BadRow("the prompt is empty")
 
 
 def _fields(row: Row) -> str:

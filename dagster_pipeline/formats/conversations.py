@@ -27,7 +27,7 @@ def prompt_of(parts: Parts, reader: MessageReader) -> list[Message]:
                 raise BadRow("the row has an input, but its prompt does not end with a user message to add it to")
             else:
                 messages[-1].content += "\n" + text
-    if messages and not is_said(messages[-1]) and len(messages) == 1:
+    if len(messages) == 1 and not is_said(messages[0]):
         return []
     return _history(parts.history, reader) + messages if parts.history and messages else messages
 
@@ -79,22 +79,26 @@ def pair_of(parts: Parts, reader: MessageReader) -> tuple[list[Message], Message
     """The conversation that ends in the chosen reply, and the rejected reply."""
     chosen = reader.text_or_messages(parts.chosen, "assistant", "the chosen reply")
     rejected = reader.text_or_messages(parts.rejected, "assistant", "the rejected reply")
-    for name, side in (("chosen", chosen), ("rejected", rejected)):
-        if not side:
-            raise BadRow(f"the {name} reply is empty")
-        if side[-1].role != "assistant":
-            raise BadRow(f"the {name} side ends with a {side[-1].role} message, not a reply")
+    if not chosen or not rejected:
+        raise BadRow(f"the {'rejected' if chosen else 'chosen'} reply is empty")
+    if chosen[-1].role != "assistant" or rejected[-1].role != "assistant":
+        raise BadRow("a side of the pair does not end with a reply")
 
     prompt = reader.read(parts.messages, "the conversation") if parts.messages else []
-    if prompt and prompt[-1] in (chosen[-1], rejected[-1]):  # a copy of one side, kept for sft
+    if (
+        prompt and prompt[-1].role == "assistant" and prompt[-1] in (chosen[-1], rejected[-1])
+    ):  # a copy of one side, kept for sft
         prompt.pop()
     prompt = prompt or prompt_of(parts, reader)
-    if prompt:
+    are_replies = len(chosen) == len(rejected) == 1
+    if prompt and are_replies:
+        chosen = prompt + chosen
+    else:
+        if are_replies and parts.prompt is None and parts.messages is None:
+            chosen, rejected = _split_texts(chosen[0].content, rejected[0].content)
         chosen, rejected = continued(prompt, chosen), continued(prompt, rejected)
-    elif len(chosen) == len(rejected) == 1 and parts.prompt is None and parts.messages is None:
-        chosen, rejected = _split_texts(chosen[0].content, rejected[0].content)
-    if chosen[:-1] != rejected[:-1]:
-        raise BadRow("the chosen and rejected conversations differ before the last reply")
+        if chosen[:-1] != rejected[:-1]:
+            raise BadRow("the chosen and rejected conversations differ before the last reply")
     if not is_said(rejected[-1]):
         raise BadRow("the rejected reply is empty")
     return chosen, rejected[-1]
@@ -104,7 +108,7 @@ def _split_texts(chosen: str, rejected: str) -> tuple[list[Message], list[Messag
     """Two texts that each start with the prompt: `Human:` and `Assistant:` transcripts, or else their common words."""
     if _SPEAKER.match(chosen) and _SPEAKER.match(rejected):
         return _transcript(chosen), _transcript(rejected)
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     # A shared sentence is a prompt. Without one, the sides may be bare replies that happen to open alike.
     ends = [match.end() for match in re.finditer(r"[.?!:](?=\s)|[。？！：]|\S(?=\n)", shared)]
     if chosen == rejected:

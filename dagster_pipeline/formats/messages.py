@@ -41,17 +41,20 @@ class MessageReader:
 
     def read(self, value: Any, what: str) -> list[Message]:
         """A list of messages or a single one, also as JSON text."""
-        items = value if type(value) is list else [value] if isinstance(value, PlainTurn) else list_of(value, what)
-        if items and isinstance(items[0], PlainTurn):
-            roles = self.roles
-            return [Message(roles[turn.role], turn.content) for turn in items]
-        return [self._message(fields_of(item, "a message")) for item in items]
+        roles = self.roles
+        if type(value) is list and value and isinstance(value[0], PlainTurn):
+            return [Message(roles[turn.role], turn.content) for turn in value]
+        if isinstance(value, PlainTurn):
+            return [Message(roles[value.role], value.content)]
+        return [self._message(fields_of(item, "a message")) for item in list_of(value, what)]
 
     def text_or_messages(self, value: Any, role: Any, what: str) -> list[Message]:
         """A field that holds either what `role` says, or messages. Text that spells messages in JSON is messages."""
         if isinstance(value, str):
             if value[:1] not in "[{ \n" or not self._spells_messages(value, what):
                 return [Message(role, value)] if value else []
+        elif isinstance(value, PlainTurn):
+            return [Message(self.roles[value.role], value.content)]
         elif value is None or isinstance(value, int | float):
             return self.text_or_messages(text_of(value, what), role, what)
         elif isinstance(value, list) and value and all(map(self._is_part, value)):

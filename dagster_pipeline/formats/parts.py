@@ -50,7 +50,7 @@ _OWN_NAMES = {
 
 
 class Parts(msgspec.Struct, gc=False):
-    """A row's raw values by what they mean. None is a field that is absent or null, and "" one that is there but empty."""
+    """A row's raw values by what they mean. None is a field that is absent, and "" one that is there but empty."""
 
     prompt: Any = None
     query: Any = None

@@ -5,6 +5,7 @@ interprets nothing, and refuses any row that it might read differently, so what 
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
@@ -52,7 +53,8 @@ class PlainDecoder:
                 self._offered.add(key)
                 self._admit(key)
         self._turn_keys = self._turn_keys or self._keys_of_a_message(row)
-        self.decode = msgspec.json.Decoder(self._row_type()).decode
+        roles = tuple(name for name, meaning in self._reader.roles.items() if meaning != "function_call")
+        self.decode = _decoder(tuple(self._parts.items()), self._turn_keys, roles)
 
     def _admit(self, key: str) -> None:
         name, named = folded(key), self._finder.named
@@ -75,21 +77,24 @@ class PlainDecoder:
                     return role, content
         return None
 
-    def _row_type(self) -> Any:
-        said: Any = str | None
-        if self._turn_keys:
-            roles = tuple(name for name, meaning in self._reader.roles.items() if meaning != "function_call")
-            keys = dict(zip(("role", "content"), self._turn_keys, strict=True))
-            turn = _strict("Turn", PlainTurn, [("role", Literal[roles]), ("content", str)], keys)
-            said |= turn | list[turn]  # type: ignore[valid-type]
-        types = _PART_TYPES | dict.fromkeys(("prompt", "response", "chosen", "rejected", "messages"), said)
-        keys = {part or f"unused{position}": key for position, (key, part) in enumerate(self._parts.items())}
-        fields = [(name, types.get(name, str | None) if name in _PARTS else _UNUSED, None) for name in keys]
-        for part in _PARTS:
-            if part not in keys:  # a part that no key fills is always None
-                fields.append((part, None, None))
-                keys[part] = f"\x7f{part}"
-        return _strict("PlainRow", Parts, fields, keys)
+
+@lru_cache(maxsize=64)
+def _decoder(
+    parts: tuple[tuple[str, str | None], ...], turn_keys: tuple[str, str] | None, roles: tuple[str, ...]
+) -> Callable[[bytes], Parts]:
+    said: Any = str | None
+    if turn_keys:
+        names = dict(zip(("role", "content"), turn_keys, strict=True))
+        turn = _strict("Turn", PlainTurn, [("role", Literal[roles]), ("content", str)], names)
+        said |= turn | list[turn]  # type: ignore[valid-type]
+    types = _PART_TYPES | dict.fromkeys(("prompt", "response", "chosen", "rejected", "messages"), said)
+    keys = {part or f"unused{position}": key for position, (key, part) in enumerate(parts)}
+    fields = [(name, types.get(name, str | None) if name in _PARTS else _UNUSED, None) for name in keys]
+    for part in _PARTS:
+        if part not in keys:  # always None; a field that is left as it was would claim the key of its own name
+            fields.append((part, None, None))
+            keys[part] = f"\x7f{part}"
+    return msgspec.json.Decoder(_strict("PlainRow", Parts, fields, keys)).decode
 
 
 def _strict(name: str, base: type, fields: list[Any], keys: dict[str, str]) -> Any:

@@ -3,7 +3,8 @@
 Arrays are built from buffers: `pa.array` is several times slower on structs, and imports pandas.
 """
 
-from collections.abc import Sequence
+import io
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -38,7 +39,7 @@ def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
     count = len(values)
     if not count or (values[0] is None and values.count(None) == count):
         return pa.nulls(count, kind)
-    present = [value for value in values if value is not None]
+    present = values if all(values) else [value for value in values if value is not None]
     if len(present) == count:
         return _dense_array(values, kind)
     # Nulls take no room in the dense array; taking with null positions spreads it out.
@@ -48,19 +49,26 @@ def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
 
 
 def _dense_array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    count = len(values)
     if pa.types.is_string(kind):
-        encoded = list(map(str.encode, values))
-        return pa.Array.from_buffers(kind, len(values), [None, _offsets(encoded), pa.py_buffer(b"".join(encoded))])
+        if max(map(len, values[:20])) < 16:
+            joined = "".join(values)  # as for roles, one call for all is quicker than one for each
+            if joined.isascii():
+                buffers = [None, _offsets(map(len, values), count), pa.py_buffer(joined.encode())]
+                return pa.Array.from_buffers(kind, count, buffers)
+        data = io.BytesIO()
+        offsets = _offsets(map(data.write, map(str.encode, values)), count)
+        return pa.Array.from_buffers(kind, count, [None, offsets, pa.py_buffer(data.getvalue())])
     if pa.types.is_boolean(kind):
-        return pa.Array.from_buffers(kind, len(values), [None, _bits(np.frombuffer(bytes(values), np.uint8))])
+        return pa.Array.from_buffers(kind, count, [None, _bits(np.frombuffer(bytes(values), np.uint8))])
     if pa.types.is_list(kind):
         items = _array(list(chain.from_iterable(values)), kind.value_type)
-        return pa.Array.from_buffers(kind, len(values), [None, _offsets(values)], children=[items])
-    return pa.Array.from_buffers(kind, len(values), [None], children=_columns(values, kind))
+        return pa.Array.from_buffers(kind, count, [None, _offsets(map(len, values), count)], children=[items])
+    return pa.Array.from_buffers(kind, count, [None], children=_columns(values, kind))
 
 
-def _offsets(values: list[Any]) -> pa.Buffer:
-    offsets = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
+def _offsets(lengths: Iterable[int], count: int) -> pa.Buffer:
+    offsets = offsets_of(np.fromiter(lengths, np.int64, count))
     if offsets[-1] >= 1 << 31:
         raise DataError("One batch of records holds more than 2 GB of text. Pass fewer rows at a time.")
     return pa.py_buffer(offsets.astype(np.int32))

@@ -29,7 +29,7 @@ class Spec(Section, frozen=True, kw_only=True):
 
 
 class Select(Spec, frozen=True, kw_only=True):
-    makes = reshaping.SelectFields
+    makes: ClassVar[Any] = reshaping.SelectFields
     fields: Names
 
 
