@@ -1,9 +1,11 @@
 """Setting up a process that does nothing but Tokenloom's work."""
 
 import os
+import signal
 import sys
 import threading
 import time
+from functools import cache
 
 # One thread each, as there is a process for each core. The allocators keep freed memory for the next shard, because
 # touching fresh pages costs more than most of the work that is done on them.
@@ -20,19 +22,25 @@ ENVIRONMENT = {
 }
 
 
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+@cache
 def skip_pandas_import() -> None:
     """PyArrow imports pandas, where it is installed, just to see whether a list is a Series. Let it look and fail."""
     if "pandas" not in sys.modules:
         import pyarrow
 
-        sys.modules["pandas"] = None  # type: ignore[assignment]
+        sys.meta_path.insert(0, finder := _NoPandas())
         pyarrow.array([0])
-        del sys.modules["pandas"]
+        sys.meta_path.remove(finder)
 
 
 def start_worker(driver: int) -> None:
     """Leave Ctrl-C to the driver, keep users' prints out of its output, and end when it does."""
-    import signal
 
     def watch() -> None:
         while os.getppid() == driver:
