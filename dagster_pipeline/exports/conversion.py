@@ -11,6 +11,7 @@ from dagster_pipeline.storage.store import Blob
 
 class Converted(NamedTuple):
     files: dict[str, Blob]
+    trainer_config: str = ""
 
 
 def record_columns(recipe: Recipe) -> list[str]:
