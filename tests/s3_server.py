@@ -1,4 +1,4 @@
-"""A real S3 server on loopback. Use it with `from s3_server import s3, s3_endpoint`, or list it in `pytest_plugins`."""
+"""A real S3 server on loopback. Tests ask for the fixture `s3`."""
 
 import logging
 import os

@@ -4,19 +4,19 @@ import csv
 import io
 import itertools
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-import msgspec
-
 from dagster_pipeline.readers.batches import MAX_ROW_BYTES, Broken, FileFault
-from dagster_pipeline.readers.cells import Dialect, split_cells
+from dagster_pipeline.readers.cells import Dialect, escaped, split_cells
 from dagster_pipeline.readers.streams import with_lf
 
 _ROWS_LOOKED_AT = 50
 _MOST_TITLE_ROWS = 10
 _DECLARED = re.compile(rb'"?sep=([ -~\t])"?[,;\t]*\r?\n', re.IGNORECASE)
+_BLANK = re.compile(rb"(?: |\\[nrt])*+")
 _USUAL_NAME = re.compile(
     r"instruction|input|output|prompt|completion|response|question|answer|text|messages|conversations|chosen|rejected",
     re.IGNORECASE,
@@ -42,16 +42,25 @@ def table_rows(blocks: Iterator[bytes], tabs: bool, delimiter: str | None) -> It
     spaced = {cell[:1] for cell in header[1 : len(names)]} == {" "}
     dialect = Dialect(delimiter, len(names), spaced)
     body = b"".join(head.split(b"\n", header_end)[header_end:])
-    for start, cells in split_cells(itertools.chain([body], blocks), dialect, line + header_end):
+    yield from _objects(split_cells(itertools.chain([body], blocks), dialect, line + header_end), header, names)
+
+
+def _objects(
+    rows: Iterator[tuple[int, list[bytes] | Broken]], header: list[str], names: list[str]
+) -> Iterator[tuple[int, bytes | Broken]]:
+    """Blank rows are skipped, and so is the header where files that were joined with `cat` have it again."""
+    members = (b'"%s":"%%s"' % escaped(name).replace(b"%", b"%%") for name in names if name)
+    template = b"{%s}" % b",".join(members)
+    first, *rest = map(escaped, header)
+    firsts = (first, BOM_UTF8 + first)
+    for line, cells in rows:
         if isinstance(cells, Broken):
-            yield start, cells
-        elif len(cells) > len(names) and _width(cells) > len(names):
-            reason = f"the row has {_width(cells)} cells, the header {len(names)}: quote cells that hold {delimiter!r}"
-            yield start, Broken(delimiter.join(cells), reason)
-        elif any(map(str.strip, cells)) and not _repeats(cells, header):
-            row = dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
-            row.pop("", None)
-            yield start, msgspec.json.encode(row)
+            yield line, cells
+        elif not all(map(_BLANK.fullmatch, cells[len(names) :])):
+            reason = f"the row has {len(cells)} cells and the header {len(names)}: quote cells that hold the separator"
+            yield line, Broken(b" | ".join(cells), reason)
+        elif not (all(map(_BLANK.fullmatch, cells)) or (cells[1:] == rest and cells[0] in firsts)):
+            yield line, template % tuple(itertools.compress(cells + [b""] * (len(names) - len(cells)), names))
 
 
 def _first_rows(sample: str, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -99,8 +108,3 @@ def _names(header: list[str], line: int) -> list[str]:
     if count > 1:
         raise FileFault(f"the header has {count} columns named {name[:80]!r}. Rename all but one.", line)
     return names
-
-
-def _repeats(cells: list[str], header: list[str]) -> bool:
-    """Files that were joined with `cat` have their header again, perhaps behind a byte-order mark."""
-    return cells[1:] == header[1:] and cells[0].removeprefix("\ufeff") == header[0]

@@ -93,7 +93,7 @@ def test_a_file_of_one_row_is_not_taken_for_a_wrapper(tmp_path, row):
 @pytest.mark.parametrize("copies", [1, 12_000])
 def test_a_wrapper_with_two_arrays_needs_rows_key(tmp_path, copies):
     text = json.dumps({"train": ROWS * copies, "test": ROWS[:1]})
-    with pytest.raises(DataError, match="more than one array.*rows_key"):
+    with pytest.raises(DataError, match=r"more than one array.*rows_key"):
         read_file(tmp_path, "a.json", text)
     assert read_file(tmp_path, "a.json", text, rows_key="train").rows == ROWS * copies
     assert read_file(tmp_path, "a.json", text, rows_key="test").rows == ROWS[:1]
@@ -156,7 +156,7 @@ def test_a_row_above_the_limit_is_refused(tmp_path):
     result = read_file(tmp_path, "a.jsonl", b"{}\n" + huge + b"\n{}\n")
     assert result == ([{}, {}], [1, 3], {2: "the row is larger than the limit of 64 MB"})
     (tmp_path / "a.jsonl").unlink()
-    with pytest.raises(DataError, match="line 2: .*64 MB"):
+    with pytest.raises(DataError, match=r"line 2: .*64 MB"):
         read_file(tmp_path, "a.json", b"[\n" + huge + b"]")
     (tmp_path / "a.json").unlink()
 

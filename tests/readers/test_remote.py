@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 from readers.harness import jsonl, read_source
 from readers.web_server import serving
-from s3_server import s3, s3_endpoint  # noqa: F401
 from samples import chats
 
 from dagster_pipeline.errors import DataError, MissingExtra
@@ -97,7 +96,7 @@ def test_an_s3_object_is_known_by_its_content(s3):
     assert list_files(reading, ".")[0].version != file.version
     s3.client.delete_object(Bucket=s3.name, Key="a.jsonl")
     assert restamp(file, reading) == ""
-    with pytest.raises(DataError, match="a.jsonl: it does not exist"):
+    with pytest.raises(DataError, match=r"a\.jsonl: it does not exist"):
         next(read_rows(file, reading, "."))
 
 

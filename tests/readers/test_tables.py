@@ -47,7 +47,7 @@ def test_a_table_gives_the_same_text_however_it_was_saved(tmp_path, saved, heade
 
 
 @given(
-    st.lists(st.lists(st.text('",\n\r é🦊a', max_size=6), min_size=2, max_size=2), max_size=8),
+    st.lists(st.lists(st.text('",\n\r\t\0\\% é🦊a', max_size=6), min_size=2, max_size=2), max_size=8),
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
     st.integers(32, 60),
