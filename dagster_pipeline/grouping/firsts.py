@@ -7,9 +7,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dagster_pipeline.arrays import arrow_view
 from dagster_pipeline.database import MEMORY_LIMIT, connect
 
 _BATCH_ROWS = 1 << 17
+
+
+class _Streamed:
+    """A table that shows only its stream: given the table itself, DuckDB imports pyarrow.dataset and pandas."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self._table.to_reader(_BATCH_ROWS).__arrow_c_stream__(requested_schema)
 
 
 def first_of_each(keys: pa.Table, memory_limit: str = MEMORY_LIMIT) -> NDArray[np.int64]:
@@ -21,14 +32,14 @@ def first_of_each(keys: pa.Table, memory_limit: str = MEMORY_LIMIT) -> NDArray[n
     if keys.num_rows < 2:
         return firsts
     names = [f"key{index}" for index in range(keys.num_columns)]
-    numbered = keys.rename_columns(names).append_column("place", _wrap(firsts.copy()))
+    numbered = keys.rename_columns(names).append_column("place", arrow_view(firsts.copy()))
     query = f"""
-        SELECT place, min(place) OVER (PARTITION BY {", ".join(names)}) AS earliest
-        FROM numbered QUALIFY earliest < place
+        SELECT place, earliest FROM numbered
+        JOIN (SELECT {", ".join(names)}, min(place) AS earliest FROM numbered GROUP BY ALL HAVING count(*) > 1) repeated
+        ON {" AND ".join(f"numbered.{name} IS NOT DISTINCT FROM repeated.{name}" for name in names)}
     """
     with connect(memory_limit) as connection:
-        # Given a table and not a bare stream, DuckDB imports pyarrow.dataset and pandas.
-        connection.register("numbered", numbered.to_reader(_BATCH_ROWS).__arrow_c_stream__())
+        connection.register("numbered", _Streamed(numbered))
         for repeats in connection.sql(query).to_arrow_reader(_BATCH_ROWS):
             firsts[np.from_dlpack(repeats["place"])] = np.from_dlpack(repeats["earliest"])
     return firsts
@@ -36,9 +47,5 @@ def first_of_each(keys: pa.Table, memory_limit: str = MEMORY_LIMIT) -> NDArray[n
 
 def key_table(columns: Mapping[str, NDArray[Any]]) -> pa.Table:
     """Numeric arrays as a table for `first_of_each`, without the import of pandas that `pa.table` costs."""
-    return pa.Table.from_arrays([_wrap(column) for column in columns.values()], list(columns))
-
-
-def _wrap(values: NDArray[Any]) -> pa.Array:
-    buffer = pa.py_buffer(np.ascontiguousarray(values))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+    arrays = [arrow_view(column) for column in columns.values()]
+    return pa.Table.from_arrays(arrays, list(columns))

@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from dagster_pipeline.errors import DataError, suggest
-from dagster_pipeline.fields import MISSING, field_getter
+from dagster_pipeline.fields import MISSING, Row, field_getter
 
 _SAMPLED_ROWS = 100
 _NAMED_DEPTH = 4
@@ -24,7 +24,7 @@ class Keys(NamedTuple):
     found: list[bool]
 
 
-def key_hashes(rows: Sequence[dict[str, Any]], by: Sequence[str]) -> Keys:
+def key_hashes(rows: Sequence[Row], by: Sequence[str]) -> Keys:
     """Hash the fields `by` as JSON, so the hashes are the same in every process.
 
     `1`, `1.0`, `"1"` and `true` differ, and the order of a dict's keys does not count. A missing field equals null, and
@@ -48,10 +48,12 @@ def key_hashes(rows: Sequence[dict[str, Any]], by: Sequence[str]) -> Keys:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    if isinstance(value, float):  # parsed with its spelling, which does not count: 2.50 is 2.5
+        return float(value)
     raise TypeError(f"it is a {type(value).__name__}")
 
 
-def field_names(rows: Sequence[dict[str, Any]]) -> list[str]:
+def field_names(rows: Sequence[Row]) -> list[str]:
     """The dotted paths that the first rows have: what `check_found` offers in place of a mistyped key."""
     names: dict[str, None] = {}
     level = [("", row) for row in rows[:_SAMPLED_ROWS]]

@@ -1,7 +1,6 @@
 """The ways to turn a group's raw rows into new records."""
 
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
@@ -11,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from dagster_pipeline.errors import BadRow, DataError, RecipeError
-from dagster_pipeline.fields import MISSING, field_getter
-from dagster_pipeline.formats.aligner import Aligner
+from dagster_pipeline.fields import MISSING, Row, field_getter
+from dagster_pipeline.formats.aligner import Aligner, _kind
+from dagster_pipeline.formats.parsing import spelling
 from dagster_pipeline.recipe.grouping import Best, Concat, Pairs, Reduce
 from dagster_pipeline.recipe.source import Source
 from dagster_pipeline.recipe.tokenizing import Stage
@@ -20,9 +20,9 @@ from dagster_pipeline.records import Record
 from dagster_pipeline.rejects import Kind, Reject, excerpt
 from dagster_pipeline.usercode import load_object
 
-Row = dict[str, Any]
 T = TypeVar("T")
 
+_NO_FIELD = "\0"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -47,7 +47,9 @@ def reducer(reduce: Reduce, source: Source, stage: Stage, base: str) -> Callable
     if reduce.best:
         return partial(_best, reduce.best, Aligner(source, stage))
     if reduce.pairs:
-        return partial(_pairs, reduce.pairs, Aligner(source, "sft"))
+        # The score says how good an answer is, so no label is read: sft would refuse a row whose label is false.
+        unlabelled = msgspec.structs.replace(source, columns=msgspec.structs.replace(source.columns, label=_NO_FIELD))
+        return partial(_pairs, reduce.pairs, Aligner(unlabelled, "sft"))
     return partial(_by_function, load_object(reduce.function, base), Aligner(source, stage))
 
 
@@ -57,7 +59,7 @@ def _concat(settings: Concat, aligner: Aligner, rows: list[Row]) -> Reduced:
         if record.text_pair is not None or record.entity_spans is not None:
             raise BadRow("concat joins plain texts, and this row has a second text or entity spans")
         header = _PLACEHOLDER.sub(
-            lambda found: _text(_field(row, found[1], "header")) if found[1] else found[0][0], settings.header
+            lambda found: spelling(_field(row, found[1], "header")) if found[1] else found[0][0], settings.header
         )
         return record, f"{header}{record.text}", settings.order_by and _field(row, settings.order_by, "order_by")
 
@@ -72,7 +74,7 @@ def _concat(settings: Concat, aligner: Aligner, rows: list[Row]) -> Reduced:
 def _sort_key(value: Any) -> tuple[bool, Decimal | str]:
     """Numbers by value, also where a CSV file gives them as text, then all else as text."""
     number = _number(value)
-    return (True, _text(value)) if number is None else (False, number)
+    return (True, spelling(value)) if number is None else (False, number)
 
 
 class _Scored(NamedTuple):
@@ -81,7 +83,7 @@ class _Scored(NamedTuple):
     record: Record
 
 
-def _ranked(rows: list[Row], field: str, aligner: Aligner) -> tuple[list[_Scored], list[Reject]]:
+def _ranked(rows: list[Row], field: str, align: Callable[[Row], Record]) -> tuple[list[_Scored], list[Reject]]:
     """The usable rows from best to worst; those of equal score stay in input order."""
 
     def read(row: Row) -> tuple[Decimal, Record]:
@@ -89,7 +91,7 @@ def _ranked(rows: list[Row], field: str, aligner: Aligner) -> tuple[list[_Scored
         score = _number(value)
         if score is None:
             raise BadRow(f"the score '{field}' is not a finite number")
-        return score, aligner.record(row)
+        return score, align(row)
 
     usable, rejects = _read_each(rows, read)
     scored = [_Scored(position, *parts) for position, parts in usable.items()]
@@ -97,14 +99,14 @@ def _ranked(rows: list[Row], field: str, aligner: Aligner) -> tuple[list[_Scored
 
 
 def _best(settings: Best, aligner: Aligner, rows: list[Row]) -> Reduced:
-    ranked, rejects = _ranked(rows, settings.score, aligner)
+    ranked, rejects = _ranked(rows, settings.score, aligner.record)
     best = ranked[: settings.n]
     return Reduced([row.record for row in best], [[row.position] for row in best], rejects)
 
 
 def _pairs(settings: Pairs, aligner: Aligner, rows: list[Row]) -> Reduced:
     """A group may hold several prompts; the answers to each are paired among themselves."""
-    ranked, rejects = _ranked(rows, settings.score, aligner)
+    ranked, rejects = _ranked(rows, settings.score, partial(_answer, aligner))
     by_prompt: dict[bytes, list[_Scored]] = {}
     for row in ranked:
         prompt = msgspec.structs.replace(row.record, messages=(row.record.messages or [])[:-1], keep=None)
@@ -125,6 +127,14 @@ def _pairs(settings: Pairs, aligner: Aligner, rows: list[Row]) -> Reduced:
                 records.append(msgspec.structs.replace(better.record, rejected=_reply(worse)))
                 members.append([better.position, worse.position])
     return Reduced(records, members, sorted(rejects), ties)
+
+
+def _answer(aligner: Aligner, row: Row) -> Record:
+    record = aligner.record(row)
+    messages = record.messages or []
+    if len(messages) < 2 or messages[-1].role != "assistant":
+        raise BadRow("`pairs` needs a prompt and then a reply")
+    return record
 
 
 def _widest(answers: list[_Scored]) -> Iterator[tuple[_Scored, _Scored]]:
@@ -163,12 +173,16 @@ def _read_each(rows: list[Row], read: Callable[[Row], T]) -> tuple[dict[int, T],
         try:
             results[position] = read(row)
         except BadRow as error:
-            rejects.append(_reject(position, row, error.kind, str(error)))
+            rejects.append(_reject(position, row, _kind(error), str(error)))
     return results, rejects
 
 
 def _reject(position: int, row: Row, kind: Kind, reason: str) -> Reject:
-    return Reject(position, kind, reason, excerpt(json.dumps(row, ensure_ascii=False, default=str)))
+    try:
+        content = spelling(row)
+    except BadRow:  # a user's function may return anything
+        content = ascii(row)
+    return Reject(position, kind, reason, excerpt(content))
 
 
 def _field(row: Row, path: str, setting: str) -> Any:
@@ -176,10 +190,6 @@ def _field(row: Row, path: str, setting: str) -> Any:
     if value is MISSING or value is None:
         raise BadRow(f"the field '{path}', which `{setting}` names, is missing")
     return value
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 def _number(value: Any) -> Decimal | None:
