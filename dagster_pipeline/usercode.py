@@ -94,7 +94,13 @@ def _run(place: str, file: Path, roots: list[Path]) -> types.ModuleType:
     for path in own:  # Python trusts bytecode whose source has the same size and second
         with contextlib.suppress(OSError):
             Path(importlib.util.cache_from_source(str(path))).unlink()
-    _imported.update(name for path in own for name in _module_names(path, roots) if _is_replaceable(name, path))
+    for path in own:
+        for name in _module_names(path, roots):
+            if _is_replaceable(name, path):
+                _imported.add(name)
+                package, _, child = name.rpartition(".")
+                with contextlib.suppress(KeyError, AttributeError):
+                    delattr(sys.modules[package], child)
     if not place.endswith(".py"):
         return importlib.import_module(place)
     module = types.ModuleType(f"_tokenloom_user_{digest_bytes(bytes(file))}")
@@ -127,17 +133,16 @@ def is_library(path: str | Path) -> bool:
 def _module_files(name: str, roots: list[Path], installed: bool = True) -> list[Path]:
     """The files that importing `name` would run, outermost package first. Nothing is imported."""
     top = name.partition(".")[0]
-    root = next(
-        (root for root in roots if (root / f"{top}.py").is_file() or (root / top / "__init__.py").is_file()), None
-    )
-    if root is None and installed:
+    own = [root for root in roots if (root / f"{top}.py").is_file() or (root / top / "__init__.py").is_file()]
+    own = own or [root for root in roots if (root / top).is_dir()]
+    path = (own or roots)[0]
+    if installed and not (path / f"{top}.py").is_file() and not (path / top / "__init__.py").is_file():
         with contextlib.suppress(ValueError, ImportError):
             spec = importlib.util.find_spec(top)
-            if spec and spec.submodule_search_locations:
-                root = Path(next(iter(spec.submodule_search_locations))).parent
+            if spec and spec.submodule_search_locations and (spec.has_location or not own):
+                path = Path(next(iter(spec.submodule_search_locations))).resolve().parent
             elif spec and spec.has_location:
                 return [Path(str(spec.origin)).resolve()]
-    path = (root or roots[0]).resolve()
     files: list[Path] = []
     for part in name.split("."):
         path /= part

@@ -55,8 +55,8 @@ class Aligner:
         self._plain = PlainDecoder(self._finder, self._reader)
         self._builders: dict[Stage, Callable[[Parts], Record]] = {
             "dpo": self._pair,
-            "sft": self._supervised,
             "kto": self._labelled,
+            "sft": self._supervised,
             "ppo": self._prompt,
             "pt": self._document,
             "encode": self._texts,
@@ -127,8 +127,6 @@ class Aligner:
         record = self._document(parts)
         record.text_pair = text_of(parts.text_pair, "the second text") or None
         if parts.entity_spans and (spans := list_of(parts.entity_spans, "`entity_spans`")):
-            if not all(isinstance(span, list) and [type(edge) for edge in span] == [int, int] for span in spans):
-                raise BadRow("`entity_spans` must be a list of [start, end] pairs of whole numbers")
             record.entity_spans = dump_row(spans).decode()
         return record
 
@@ -145,7 +143,8 @@ class Aligner:
             raise BadRow("the conversation is empty" if parts.prompt is None else "the prompt is empty")
         if response is None or response == "":
             return messages
-        if type(response) is str and len(messages) == 1 and type(parts.prompt) is str and parts.prompt[:1] != "[":
+        prompt = parts.prompt or parts.query
+        if type(response) is str and type(prompt) is str and messages[-1].content.startswith(prompt):
             messages.append(Message("assistant", response))  # beside a text prompt, even JSON is just a reply
             return messages
         is_structured = self._stage == "ppo" and isinstance(response, list | dict)

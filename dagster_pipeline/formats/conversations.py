@@ -7,7 +7,7 @@ from typing import Any
 from dagster_pipeline.errors import BadRow
 from dagster_pipeline.formats.messages import MessageReader
 from dagster_pipeline.formats.parts import Parts
-from dagster_pipeline.formats.values import list_of, text_of
+from dagster_pipeline.formats.values import list_of, quoted, text_of
 from dagster_pipeline.records import Message
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -94,8 +94,8 @@ def pair_of(parts: Parts, reader: MessageReader) -> tuple[list[Message], Message
     if prompt and are_replies:
         chosen = prompt + chosen
     else:
-        if are_replies and parts.prompt is None and parts.messages is None:
-            chosen, rejected = _split_texts(chosen[0].content, rejected[0].content)
+        if are_replies and isinstance(parts.chosen, str) and chosen[0].content == parts.chosen:
+            chosen, rejected = _split_texts(parts, chosen[0].content, rejected[0].content)
         chosen, rejected = continued(prompt, chosen), continued(prompt, rejected)
         if chosen[:-1] != rejected[:-1]:
             raise BadRow("the chosen and rejected conversations differ before the last reply")
@@ -104,12 +104,19 @@ def pair_of(parts: Parts, reader: MessageReader) -> tuple[list[Message], Message
     return chosen, rejected[-1]
 
 
-def _split_texts(chosen: str, rejected: str) -> tuple[list[Message], list[Message]]:
-    """Two texts that each start with the prompt: `Human:` and `Assistant:` transcripts, or else their common words."""
+def _split_texts(parts: Parts, chosen: str, rejected: str) -> tuple[list[Message], list[Message]]:
+    """Two texts that start with the prompt: as `Human:` transcripts, as common sentences or as common words."""
     if _SPEAKER.match(chosen) and _SPEAKER.match(rejected):
         return _transcript(chosen), _transcript(rejected)
+    # Bare replies often open alike too, so look for a prompt in them only where the row has no other place for one.
+    if parts.prompt is not None or parts.messages is not None or parts.unread is None:
+        raise BadRow("the prompt is empty")
+    if parts.unread:
+        raise BadRow(
+            f"the pair has no prompt; if {quoted(parts.unread[0])} holds it, name that in `columns.prompt`, "
+            "and if both sides start with it, drop that field"
+        )
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
-    # A shared sentence is a prompt. Without one, the sides may be bare replies that happen to open alike.
     ends = [match.end() for match in re.finditer(r"[.?!:](?=\s)|[。？！：]|\S(?=\n)", shared)]
     if chosen == rejected:
         cut = len(shared) - 1

@@ -1,5 +1,6 @@
 """Which field of a row holds which part of a record."""
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -31,6 +32,7 @@ USUAL_NAMES = {
 }
 # Names that data also uses for other things. They yield to any other name of their part.
 _LOOSE_NAMES = ("answer", "content", "label", "context")
+_PROSE = re.compile(r"[\s?]|[^\x00-\x7f]")
 _TEXT = {"text", "text_pair", "entity_spans"}
 _FLAT = {"prompt", "query", "response", "history"}
 _NOT_IN_FORMAT = {
@@ -69,6 +71,7 @@ class Parts(msgspec.Struct, gc=False):
     videos: Any = None
     audios: Any = None
     template_args: Any = None
+    unread: Any = None  # for a pair of texts with no prompt: the other fields that hold prose
 
 
 class PartFinder:
@@ -113,7 +116,13 @@ class PartFinder:
         }
         for part, path in self.named.items():
             values[part] = self._getters[path](row)
-        return Parts(**{part: "" if value is None else value for part, value in values.items() if value is not MISSING})
+        parts = Parts(
+            **{part: "" if value is None else value for part, value in values.items() if value is not MISSING}
+        )
+        if isinstance(parts.chosen, str) and not parts.prompt:
+            texts = ((key, value) for key, value in row.items() if isinstance(value, str) and _PROSE.search(value))
+            parts.unread = [key for key, text in texts if text not in values.values() and folded(key) not in self._kept]
+        return parts
 
     def _choose(self, row: Row, part: str, keys: list[str]) -> Any:
         first, *others = [key for key in keys if not is_empty(row[key])] or keys[:1]
