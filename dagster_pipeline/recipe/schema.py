@@ -63,6 +63,9 @@ class Output(Section, frozen=True, kw_only=True):
     path: Annotated[str, doc("A folder or fsspec URL.")] = "out"
     format: Annotated[OutputFormat, doc("The trainer that will read it.")] = "parquet"
     neat_packing: Annotated[bool, doc("For `llamafactory`: packed examples do not attend to each other.")] = False
+    predict_with_generate: Annotated[
+        bool, doc("For `llamafactory` sft: a validation row is a prompt, and its labels are the last reply.")
+    ] = False
     storage_options: Annotated[dict[str, Any], doc("Passed to fsspec. `${NAME}` reads the environment.")] = {}
 
 
