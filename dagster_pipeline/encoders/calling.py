@@ -1,12 +1,14 @@
 """Calling any `transformers` tokenizer with the encode settings: the reference that `layout.py` is a shortcut for."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from dagster_pipeline.encoders.conventions import wanted
 from dagster_pipeline.encoders.windows import cut
 from dagster_pipeline.errors import BadRow, TokenizerError
 from dagster_pipeline.recipe.encoding import Encode
@@ -15,6 +17,7 @@ Columns = dict[str, list[Any]]
 EntitySpans = Sequence[Sequence[Any]]
 
 WINDOW_ROWS = "overflow_to_sample_mapping"
+ENTITY_LIMITS = "Entity spans go with neither overflow, offsets nor truncation on the left."
 NO_PAD_TOKEN = (
     "Padding needs a pad token, and this tokenizer has none. In a recipe, set `tokenizer.special_tokens.pad_token`; "
     "in Python, set `tokenizer.pad_token`."
@@ -50,7 +53,7 @@ def call(
         "return_special_tokens_mask": settings.return_special_tokens_mask,
         "verbose": False,
     }
-    with _cutting_side(tokenizer, settings):
+    with _adjusted(tokenizer, settings):
         if entity_spans is not None:
             options |= _entity_options(tokenizer, settings, texts, entity_spans)
         if settings.return_overflowing_tokens and not tokenizer.is_fast:
@@ -63,7 +66,9 @@ def call(
             options["return_offsets_mapping"] = settings.return_offsets_mapping
             try:
                 columns = dict(tokenizer(list(texts), pairs and list(pairs), **options))
-            except Exception as error:  # tokenizers raises plain Exceptions
+            except BaseException as error:  # tokenizers raises plain Exceptions, and panics if a stride leaves no room
+                if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                    raise
                 raise BadRow(f"the tokenizer refused the text: {error}") from error
     return _completed(columns, tokenizer, settings)
 
@@ -79,19 +84,25 @@ def _completed(columns: Columns, tokenizer: Any, settings: Encode) -> Columns:
     return columns
 
 
-def wanted(column: str, asked: bool | None, model_inputs: Sequence[str]) -> bool:
-    return column in model_inputs if asked is None else asked
-
-
 @contextlib.contextmanager
-def _cutting_side(tokenizer: Any, settings: Encode) -> Iterator[None]:
-    """Unlike the padding side, the truncation side is no argument of a call."""
-    own = tokenizer.truncation_side
-    tokenizer.truncation_side = settings.truncation_side or own
+def _adjusted(tokenizer: Any, settings: Encode) -> Iterator[None]:
+    """Set for one call what is no argument of a call, or one that a batch ignores."""
+    changes: dict[str, Any] = {"truncation_side": settings.truncation_side} if settings.truncation_side else {}
+    if takes_entities(tokenizer):
+        from transformers import PythonBackend
+
+        changes["max_entity_length"] = settings.max_entity_length or tokenizer.max_entity_length
+        # LUKE calls this method to truncate a text with entities, but in transformers 5.27 it lacks it.
+        changes["truncate_sequences"] = functools.partial(PythonBackend.truncate_sequences, tokenizer)
+    attributes = vars(tokenizer)
+    own = {name: attributes[name] for name in changes if name in attributes}
+    attributes.update(changes)
     try:
         yield
     finally:
-        tokenizer.truncation_side = own
+        for name in changes:
+            del attributes[name]
+        attributes.update(own)
 
 
 def _python_windows(
@@ -131,9 +142,8 @@ def _entity_options(
     """LUKE's arguments for spans of the form `[start, end]` or `[start, end, entity]`."""
     if not takes_entities(tokenizer):
         raise TokenizerError(f"Entity spans need a LUKE tokenizer, and this is a {type(tokenizer).__name__}.")
-    # With left truncation transformers leaves the entities' positions where they were, on other tokens.
-    if settings.return_overflowing_tokens or settings.return_offsets_mapping or tokenizer.truncation_side == "left":
-        raise TokenizerError("Entity spans go with neither overflow, offsets nor truncation on the left.")
+    if not allows_entities(tokenizer, settings):
+        raise TokenizerError(ENTITY_LIMITS)
     try:
         rows = msgspec.convert(entity_spans, list[list[_Span]])
     except msgspec.ValidationError as error:
@@ -146,9 +156,14 @@ def _entity_options(
     return {
         "entity_spans": [[(span.start, span.end) for span in spans] for spans in rows],
         "entities": [[span.entity or mask for span in spans] for spans in rows],
-        "max_entity_length": settings.max_entity_length,
     }
 
 
 def takes_entities(tokenizer: Any) -> bool:
     return hasattr(tokenizer, "entity_vocab")
+
+
+def allows_entities(tokenizer: Any, settings: Encode) -> bool:
+    """Truncating on the left, transformers would leave the entities' positions where they were, on other tokens."""
+    side = settings.truncation_side or tokenizer.truncation_side
+    return side == "right" and not settings.return_overflowing_tokens and not settings.return_offsets_mapping

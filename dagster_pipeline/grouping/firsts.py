@@ -41,7 +41,7 @@ def first_of_each(keys: pa.Table, memory_limit: str = MEMORY_LIMIT) -> NDArray[n
     with connect(memory_limit) as connection:
         connection.register("numbered", _Streamed(numbered))
         for repeats in connection.sql(query).to_arrow_reader(_BATCH_ROWS):
-            firsts[np.from_dlpack(repeats["place"])] = np.from_dlpack(repeats["earliest"])
+            firsts[np.from_dlpack(repeats["place"]).view(np.int64)] = np.from_dlpack(repeats["earliest"])
     return firsts
 
 
