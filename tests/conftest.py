@@ -1,11 +1,20 @@
 """Fixtures that tests of several parts share."""
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
+from projects import Project
+from s3_server import s3, s3_endpoint  # noqa: F401
 from samples import MODEL
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 
@@ -15,3 +24,24 @@ def reference():
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture(scope="session")
+def tokenizer_folder(reference, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    reference.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def project(tmp_path, tokenizer_folder):
+    return Project(tmp_path / "project", tokenizer_folder)
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Shards and windows of a few rows, for builds that stay in this process."""
+    monkeypatch.setattr("dagster_pipeline.shards.rows.SHARD_RADIUS", 2000)
+    monkeypatch.setattr("dagster_pipeline.stages.pack.WINDOW_RADIUS", 1500)
+    monkeypatch.setattr("dagster_pipeline.stages.pack._ROWS_IN_RADIUS", 1)
+    monkeypatch.setattr("dagster_pipeline.shards.gathering._BUNDLE_SHARDS", 4)

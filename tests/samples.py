@@ -4,7 +4,9 @@ import json
 import random
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORDS = "warp weft shuttle heddle bobbin reed twill satin linen madder indigo selvedge café 织布 1804 spindle".split(" ")
+WORDS = "warp weft shuttle heddle bobbin reed twill satin linen madder indigo selvedge café 织布 1804 spindle".split(
+    " "
+)
 
 
 def sentence(rng, words):
@@ -20,7 +22,9 @@ def chat(*contents):
 def chats(count, seed=0, words=20):
     """Distinct one-turn conversations."""
     rng = random.Random(seed)
-    return [chat(f"Question {seed}-{i}: {sentence(rng, 4)}", sentence(rng, rng.randint(1, words))) for i in range(count)]
+    return [
+        chat(f"Question {seed}-{i}: {sentence(rng, 4)}", sentence(rng, rng.randint(1, words))) for i in range(count)
+    ]
 
 
 def write_jsonl(path, rows):

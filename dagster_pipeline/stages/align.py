@@ -26,7 +26,7 @@ class Aligned(Struct, frozen=True):
 
 def row_layout(source: Source) -> Source:
     """The source with only the settings that aligning reads."""
-    return Source(path="", format=source.format, columns=source.columns, tags=source.tags, keep=source.keep)
+    return Source(path="-", format=source.format, columns=source.columns, tags=source.tags, keep=source.keep)
 
 
 class AlignShard(Task, frozen=True):
