@@ -9,6 +9,7 @@ from dagster_pipeline.recipe.section import Section, doc
 
 Stage = Literal["pt", "sft", "dpo", "kto", "ppo", "encode"]
 STAGE_ALIASES: dict[str, Stage] = {"rm": "dpo", "grpo": "ppo"}
+DEFAULT_DATE = datetime.date(2026, 1, 1)
 
 TrainOn = Literal["assistant", "last_turn", "all"]
 Turns = Literal["auto", "whole", "each"]
@@ -29,7 +30,7 @@ class TokenizerSpec(Section, frozen=True, kw_only=True):
         list[str] | dict[str, str | list[str]],
         doc("Tokens to add: a list, or a mapping such as `{pad_token: <pad>}`."),
     ] = []
-    date: Annotated[datetime.date, doc("The day that templates read as today.")] = datetime.date(2026, 1, 1)
+    date: Annotated[datetime.date, doc("The day that templates read as today.")] = DEFAULT_DATE
     trust_remote_code: Annotated[bool, doc("Run the model's own tokenizer code.")] = False
 
 

@@ -1,0 +1,100 @@
+"""A conversation as a template takes it, and a copy in which every run of its text is marked."""
+
+import re
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from dagster_pipeline.chat.marks import LITERAL, cut, marked
+from dagster_pipeline.records import Message
+
+Field = Literal["content", "reasoning", "call"]
+
+
+class Conversation(NamedTuple):
+    """`tools` is JSON text, as in a record."""
+
+    messages: list[Message]
+    tools: str | None = None
+
+
+class Run(NamedTuple):
+    message: int
+    field: Field
+
+
+def plain(message: Message) -> dict[str, Any]:
+    """The message with the OpenAI names. A reply that only calls tools has empty content."""
+    result: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning is not None:
+        result["reasoning_content"] = message.reasoning
+    if message.tool_calls is not None:
+        result["tool_calls"] = msgspec.json.decode(message.tool_calls)
+    if message.tool_call_id is not None:
+        result["tool_call_id"] = message.tool_call_id
+    if message.name is not None:
+        result["name"] = message.name
+    return result
+
+
+class Marked:
+    """Marked `messages` and `tools`. Run number `n` is `runs[n]`, and `gaps[i]` lie around message `i`'s content runs.
+
+    `literals` matches the control tokens to mark, if there are any. Without `calls`, tool calls get no runs.
+    """
+
+    def __init__(
+        self,
+        messages: list[dict[str, Any]],
+        tools: Any,
+        guards: re.Pattern[str],
+        literals: re.Pattern[str] | None,
+        calls: bool,
+    ) -> None:
+        self._guards = guards
+        self.runs: list[Run] = []
+        self.gaps: list[list[str]] = []
+        if literals is not None:
+            messages, tools = _break_tokens(messages, literals), _break_tokens(tools, literals)
+        self.tools = tools
+        self.messages = [self._message(index, dict(message), calls) for index, message in enumerate(messages)]
+
+    def _message(self, index: int, message: dict[str, Any], calls: bool) -> dict[str, Any]:
+        if "reasoning_content" in message:
+            message["reasoning_content"] = self._value(message["reasoning_content"], Run(index, "reasoning"))
+        pieces = self._pieces(message["content"], Run(index, "content"))
+        self.gaps.append(pieces[::2])
+        message["content"] = "".join(pieces)
+        if calls and "tool_calls" in message:
+            message["tool_calls"] = [
+                call | {"function": self._value(call["function"], Run(index, "call"))} for call in message["tool_calls"]
+            ]
+        return message
+
+    def _value(self, value: Any, run: Run) -> Any:
+        if isinstance(value, dict):
+            return {key: self._value(item, run) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._value(item, run) for item in value]
+        return "".join(self._pieces(value, run)) if isinstance(value, str) else value
+
+    def _pieces(self, text: str, run: Run) -> list[str]:
+        pieces = cut(text, self._guards)
+        for index in range(1, len(pieces), 2):
+            pieces[index] = marked(pieces[index], len(self.runs))
+            self.runs.append(run)
+        return pieces
+
+
+def spells(value: Any, tokens: re.Pattern[str]) -> bool:
+    """Whether any string in plain data holds one of `tokens`."""
+    encoded = msgspec.json.encode(value).decode()
+    return bool(tokens.search(encoded.replace('\\"', '"').replace("\\n", "\n").replace("\\\\", "\\")))
+
+
+def _break_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
+    if isinstance(value, dict):
+        return {_break_tokens(key, tokens): _break_tokens(item, tokens) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_break_tokens(item, tokens) for item in value]
+    return tokens.sub(lambda match: match[0][0] + LITERAL + match[0][1:], value) if isinstance(value, str) else value

@@ -1,0 +1,118 @@
+"""Rendering a template once for all conversations of one shape.
+
+A shape is a conversation with a placeholder for each run of its text (see `marks`). Its rendering is kept as a layout
+of literal pieces and slots, provided that the template was seen to do nothing with the runs but copy them.
+"""
+
+import itertools
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from dagster_pipeline.chat.examples import Policy, Rendering, render_examples
+from dagster_pipeline.chat.marking import Conversation
+from dagster_pipeline.chat.marks import TAINT, any_of, cut
+from dagster_pipeline.chat.tracing import Tracer
+from dagster_pipeline.chat.watching import Reactions
+from dagster_pipeline.errors import BadRow
+from dagster_pipeline.examples import Flag
+from dagster_pipeline.records import Message
+
+_MOST_SHAPES = 4096
+_MOST_RUNS = 256  # a conversation with more is unlikely to share its shape
+_FRAGILE = "\\'\"é;"  # any escaping changes this
+_SLOT = re.compile(rf"{TAINT}=(\d+){re.escape(_FRAGILE)}")
+
+
+class Layout(NamedTuple):
+    """An example's text as `pieces`: literals, and the numbers of runs. Edge `i` is before piece `cuts[i]`."""
+
+    pieces: list[str | int]
+    cuts: list[int]
+    model: Rendering
+
+    def fill(self, runs: list[str]) -> Rendering:
+        texts = [piece if isinstance(piece, str) else runs[piece] for piece in self.pieces]
+        starts = list(itertools.accumulate(map(len, texts), initial=0))
+        return Rendering("".join(texts), [starts[index] for index in self.cuts], *self.model[2:])
+
+
+class Shapes:
+    """Renders conversations under one policy: from their shapes where that is safe, else one by one."""
+
+    def __init__(self, tracer: Tracer, policy: Policy) -> None:
+        self.tracer, self.policy = tracer, policy
+        self.irregular = tracer.guards | tracer.control_tokens | {TAINT}  # what a text of a single run cannot hold
+        self._guards, self._control_tokens = any_of(tracer.guards), any_of(tracer.control_tokens | {TAINT})
+        self._known: dict[Hashable, list[Layout] | None] = {}
+
+    def render(self, conversation: Conversation) -> list[Rendering]:
+        """As `render_examples`."""
+        layouts, runs = self.find(conversation)
+        if layouts is not None:
+            return [layout.fill(runs) for layout in layouts]
+        examples = render_examples(self.tracer, conversation, self.policy)
+        return [example._replace(flags=example.flags | Flag.JINJA.value) for example in examples]
+
+    def find(self, conversation: Conversation) -> tuple[list[Layout] | None, list[str]]:
+        """A conversation's layouts, if it can use any, and its runs: each message's reasoning, then its content.
+
+        Templates take tools and calls apart, so conversations that have them do not share shapes.
+        """
+        if conversation.tools is not None or self.tracer.dialect.media:
+            return None, []
+        runs: list[str] = []
+        shape = []
+        for message in conversation.messages:
+            if message.tool_calls is not None or message.tool_call_id is not None:
+                return None, []
+            reasoning = None if message.reasoning is None else self._with_slots(message.reasoning, runs)
+            shape.append(
+                (message.role, self._with_slots(message.content, runs), reasoning, message.name, message.train)
+            )
+        if len(runs) > _MOST_RUNS or self._spells_control_token(conversation):
+            return None, []
+        key = tuple(shape)
+        if key not in self._known:
+            if len(self._known) >= _MOST_SHAPES:
+                self._known.clear()
+            messages = [Message(role, text, why, name=name, train=train) for role, text, why, name, train in shape]
+            self._known[key] = self._learn(Conversation(messages), conversation, runs)
+        return self._known[key], runs
+
+    def _spells_control_token(self, conversation: Conversation) -> bool:
+        search = self._control_tokens.search
+        return any(search(m.content) or search(m.reasoning or "") for m in conversation.messages)
+
+    def _with_slots(self, text: str, runs: list[str]) -> str:
+        pieces = cut(text, self._guards)
+        for index in range(1, len(pieces), 2):
+            runs.append(pieces[index])
+            pieces[index] = f"{TAINT}={len(runs) - 1}{_FRAGILE}"
+        return "".join(pieces)
+
+    def _learn(self, shape: Conversation, sample: Conversation, runs: list[str]) -> list[Layout] | None:
+        """The shape's layouts, checked against the template's own rendering of `sample`, whose runs are `runs`."""
+        seen = Reactions()
+        try:
+            examples = render_examples(self.tracer, shape, self.policy, seen)
+            if seen.opaque or not seen.guards <= self.tracer.guards or any(example.literals for example in examples):
+                return None
+            layouts = [layout for example in examples if (layout := _layout(example))]
+            expected = render_examples(self.tracer, sample, self.policy)
+        except BadRow:
+            return None
+        return layouts if [layout.fill(runs) for layout in layouts] == expected else None
+
+
+def _layout(example: Rendering) -> Layout | None:
+    pieces: list[str | int] = []
+    cuts = []
+    for start, end in itertools.pairwise([0, *example.edges, len(example.text)]):
+        for index, piece in enumerate(_SLOT.split(example.text[start:end])):
+            if TAINT in piece:
+                return None
+            if piece:
+                pieces.append(int(piece) if index % 2 else piece)
+        cuts.append(len(pieces))
+    return Layout(pieces, cuts[:-1], example)

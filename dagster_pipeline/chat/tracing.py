@@ -1,0 +1,103 @@
+"""Rendering one conversation, and finding in the text what became of each message."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from dagster_pipeline.chat.dialect import MEDIA_MARKERS, Dialect
+from dagster_pipeline.chat.marking import Conversation, Marked, plain, spells
+from dagster_pipeline.chat.marks import Unmarked, any_of
+from dagster_pipeline.chat.replies import Replies, Span
+from dagster_pipeline.chat.template import Refused
+from dagster_pipeline.chat.watching import Reactions
+from dagster_pipeline.records import Message
+
+_ATTEMPTS = 4  # a template may look for a string only after it has found another
+_DROP = "the chat template leaves out {}; to train without, add `{}` to `tokenize.drop`"
+
+
+class Trace(NamedTuple):
+    """A conversation's text, with what each message contributes to it, by the message's index.
+
+    `spans` are, for a reply, what the model generates; for another message, its text. `stop` has to be appended to
+    `text` if the last message is trained. `literals` are the starts of control tokens that came from the data, and
+    `forgotten` the replies whose reasoning the template left out.
+    """
+
+    text: str
+    spans: dict[int, list[Span]]
+    stop: str
+    literals: list[int]
+    forgotten: set[int]
+
+
+class Tracer:
+    """Traces with two renderings: the real one, and a marked one that must give the same text."""
+
+    def __init__(self, dialect: Dialect, control_tokens: frozenset[str]) -> None:
+        self.dialect = dialect
+        # A token that the template looks for in messages belongs there, unless it frames turns.
+        self.control_tokens = control_tokens - (dialect.guards - dialect.markup)
+        self.guards = dialect.guards | MEDIA_MARKERS if dialect.media else dialect.guards
+        self._spelled = any_of(self.control_tokens)
+
+    def trace(self, conversation: Conversation, prompt: bool, reactions: Reactions | None = None) -> Trace:
+        """Raises Refused if the template does, or leaves out anything but a reply's reasoning."""
+        messages = [plain(message) for message in conversation.messages]
+        tools = None if conversation.tools is None else msgspec.json.decode(conversation.tools)
+        text = self.dialect.render(messages, tools, prompt, reactions)
+        if tools:
+            self._check_tools(messages, tools, text)
+        marks, found = self._follow(messages, tools, prompt, text)
+        forgotten = _check_runs(conversation.messages, marks, found)
+        replies = Replies(self.dialect, marks, found, reactions)
+        return Trace(found.text, replies.spans, replies.stop, found.literals, forgotten)
+
+    def _follow(self, messages: list[dict[str, Any]], tools: Any, prompt: bool, text: str) -> tuple[Marked, Unmarked]:
+        """Mark the conversation so that the marks change nothing but themselves, and lose none that can be kept."""
+        literals = self._spelled if spells([messages, tools], self._spelled) else None
+        guards, calls = self.guards, True
+        for attempt in range(1, _ATTEMPTS + 1):
+            marks = Marked(messages, tools, any_of(guards), literals, calls)
+            found = Unmarked(self.dialect.render(marks.messages, marks.tools, prompt))
+            faithful = found.text == text
+            if faithful and len(found.halves) == len(found.places):  # else an unknown guard may have cut a run in two
+                return marks, found
+            seen = Reactions()
+            self.dialect.render(marks.messages, marks.tools, prompt, seen)
+            more = frozenset(guard for guard in seen.guards - guards if spells(messages, any_of(frozenset([guard]))))
+            if more and attempt < _ATTEMPTS:
+                guards |= more
+            elif faithful or found.literals:  # a control token that is text must not sway the template either
+                return marks, found
+            elif calls and any("tool_calls" in message for message in messages):
+                calls = False  # the template goes by a call's name or values
+            else:
+                break
+        raise Refused("the chat template rewrites its text so that the replies cannot be told from the rest")
+
+    def _check_tools(self, messages: list[dict[str, Any]], tools: list[Any], text: str) -> None:
+        system = messages[0]["role"] == "system"
+        names = [str(tool.get("function", tool).get("name", "")) for tool in tools]
+        if not self.dialect.shows_tools(system) or not all(name in text for name in names if name.isascii()):
+            raise Refused(_DROP.format("the tools", "tools"))
+
+
+def _check_runs(messages: list[Message], marks: Marked, found: Unmarked) -> set[int]:
+    """The replies that lost reasoning: the field, or text before a marker in the content. Other losses refuse."""
+    forgotten = set()
+    for number in sorted(set(range(len(marks.runs))) - found.places.keys()):
+        run = marks.runs[number]
+        role = messages[run.message].role
+        precedes_marker = marks.runs[number + 1 : number + 2] == [run] or marks.gaps[run.message][-1].strip()
+        if run.field == "call" or role == "tool":
+            raise Refused(_DROP.format("tool calls or their results", "tool_calls"))
+        if run.field == "reasoning" or (role == "assistant" and precedes_marker):
+            forgotten.add(run.message)
+        elif role == "system":
+            raise Refused(_DROP.format("the system text", "system"))
+        elif messages[run.message].tool_calls:
+            raise Refused(_DROP.format("the text beside tool calls", "tool_calls"))
+        else:
+            raise Refused(f"the chat template leaves out text of a message of the {role}")
+    return forgotten

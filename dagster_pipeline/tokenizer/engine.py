@@ -1,0 +1,112 @@
+"""Encoding many texts: by a fast library where that gives the reference's ids, and by the reference otherwise."""
+
+import itertools
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from dagster_pipeline.examples import Ragged, id_dtype, offsets_of
+from dagster_pipeline.tokenizer.facts import Facts
+from dagster_pipeline.tokenizer.fast import SPACE_MARK, Description, FastEncoder, load_fast
+from dagster_pipeline.tokenizer.reference import Reference
+
+_WORTH_LOADING = 100_000  # characters; the reference encodes fewer before a fast library has loaded
+_TEXTS_AT_ONCE = 128
+_SAMPLES, _SAMPLE_CHARACTERS = 3, 400
+
+
+def ragged(rows: Sequence[Sequence[int]], dtype: Any) -> Ragged:
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Ragged(np.fromiter(itertools.chain.from_iterable(rows), dtype, offsets[-1]), offsets)
+
+
+def joined(parts: Iterable[Ragged], dtype: Any) -> Ragged:
+    values, lengths = [np.empty(0, dtype)], [np.empty(0, np.int64)]
+    for part in parts:
+        values.append(part.values)
+        lengths.append(part.lengths)
+    return Ragged(np.concatenate(values, dtype=dtype, casting="unsafe"), offsets_of(np.concatenate(lengths)))
+
+
+class Engine:
+    """`content` is the tokenizer.json, if there is one. Which library encodes a text never changes its ids."""
+
+    def __init__(self, reference: Reference, content: bytes | None, facts: Facts) -> None:
+        self.reference, self.dtype = reference, id_dtype(facts.vocabulary_size)
+        self._content, self._facts = content, facts
+        self._characters_seen = 0
+
+    def encode(self, texts: list[str]) -> Ragged:
+        """With no special tokens added. A few texts of each call are checked against the reference."""
+        self._characters_seen += sum(map(len, texts))
+        if texts and self._characters_seen >= _WORTH_LOADING and self._fast is not None:
+            samples = [text[-_SAMPLE_CHARACTERS:] for text in texts[:: -(-len(texts) // _SAMPLES)]]
+            if all(map(np.array_equal, self._encode_fast(samples), self._encode_slowly(samples))):
+                starts = range(0, len(texts), _TEXTS_AT_ONCE)
+                return joined((self._encode_fast(texts[i : i + _TEXTS_AT_ONCE]) for i in starts), self.dtype)
+            self._fast = None
+        return self._encode_slowly(texts)
+
+    def encode_spans(self, texts: list[str], sizes: NDArray[np.int64], edges: Ragged) -> tuple[Ragged, Ragged]:
+        """The ids, and for each span of `edges` the tokens that overlap it. `sizes` and `edges` count UTF-8 bytes.
+
+        Tokens are placed by adding up their sizes, in the texts that they spell exactly; the reference places the rest.
+        """
+        ids = self.encode(texts)
+        spans = np.zeros(len(edges.values), np.int32)
+        unplaced: Iterable[int] = range(len(texts))
+        if len(spans) and len(ids.values) and self._token_sizes is not None:
+            positions = np.zeros(len(ids.values) + 1, np.uint32 if sizes.sum() < 1 << 31 else np.int64)
+            np.cumsum(self._token_sizes.take(ids.values), dtype=positions.dtype, out=positions[1:])
+            bounds = positions[ids.offsets].astype(np.int64)
+            targets = (edges.values + np.repeat(bounds[:-1], edges.lengths)).astype(positions.dtype)
+            spans[::2] = np.searchsorted(positions, targets[::2], "right") - 1
+            spans[1::2] = np.searchsorted(positions, targets[1::2], "left")
+            spans -= np.repeat(ids.offsets[:-1], edges.lengths)
+            unplaced = np.flatnonzero((np.diff(bounds) != sizes) | self._may_shift(texts)).tolist()
+        for row in unplaced:
+            if (here := slice(*edges.offsets[row : row + 2])).start < here.stop:
+                data = texts[row].encode()
+                lengths = (len(data[a:b].decode()) for a, b in itertools.pairwise([0, *edges.values[here]]))
+                spans[here] = self.reference.locate(texts[row], list(itertools.accumulate(lengths)), ())[1]
+        return ids, Ragged(spans, edges.offsets)
+
+    def _may_shift(self, texts: list[str]) -> NDArray[np.bool_]:
+        """The texts that may grow in one place and shrink in another, so that equal total sizes prove nothing."""
+        result = np.zeros(len(texts), bool)
+        if self._description is not None and {"type": "NFC"} in self._description.normalizers:
+            result |= ~np.array([unicodedata.is_normalized("NFC", text) for text in texts])
+        if self._description is not None and self._description.adds_spaces:
+            strips = [token.content for token in self._description.added_tokens if token.lstrip or token.rstrip]
+            for shrinking in (SPACE_MARK, *strips):
+                result |= np.array([shrinking in text for text in texts])
+        return result
+
+    def _encode_fast(self, texts: list[str]) -> Ragged:
+        assert self._fast is not None
+        try:
+            return self._fast(texts)
+        except (ValueError, RuntimeError):  # such as for a byte that the vocabulary lacks
+            if len(texts) == 1:
+                return self._encode_slowly(texts)
+            return joined((self._encode_fast([text]) for text in texts), self.dtype)
+
+    def _encode_slowly(self, texts: list[str]) -> Ragged:
+        return ragged([self.reference.encode(text) for text in texts], self.dtype)
+
+    @cached_property
+    def _description(self) -> Description | None:
+        return None if self._content is None else msgspec.json.decode(self._content, type=Description)
+
+    @cached_property
+    def _fast(self) -> FastEncoder | None:
+        return load_fast(self._content, self._description) if self._content and self._description else None
+
+    @cached_property
+    def _token_sizes(self) -> NDArray[Any] | None:
+        return None if self._description is None else self._description.token_sizes(self._facts.vocabulary_size)

@@ -1,0 +1,1 @@
+"""The tokenize stage: a table of records becomes a table of examples."""
