@@ -10,5 +10,7 @@ from .errors import TokenloomError as TokenloomError
 from .inspection.scanning import scan as scan
 from .recipe.loading import load_recipe as load_recipe
 from .recipe.schema import Recipe as Recipe
+from .training.collating import Collator as Collator
+from .training.loading import get_dataset as get_dataset
 
 __version__: str

@@ -1,0 +1,1 @@
+"""What a training script calls: the data sets, and the collator that batches them."""
