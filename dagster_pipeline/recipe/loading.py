@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 from dagster_pipeline.errors import RecipeError
+from dagster_pipeline.llamafactory.translating import is_theirs, is_training_config, translate
 from dagster_pipeline.locations import without_secrets
 from dagster_pipeline.recipe.consistency import contradictions
 from dagster_pipeline.recipe.schema import Recipe, Settings
@@ -37,6 +38,7 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
     """A valid recipe, or a RecipeError that lists every mistake.
 
     Each override is `a.b=value`, with the value in YAML. The paths of a mapping are relative to the working folder.
+    A LLaMA-Factory training config is translated; its own keys can be overridden, and so can the recipe's that result.
     """
     if isinstance(recipe, Recipe):
         if overrides:
@@ -70,13 +72,20 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _validated(data: dict[str, Any], overrides: Sequence[str], label: str, name: str, base: str) -> Recipe:
+    notes: list[str] = []
+    if is_training_config(data):
+        for override in filter(is_theirs, overrides):
+            data = _overridden(data, override)
+        overrides = [override for override in overrides if not is_theirs(override)]
+        data, base, notes, problems = translate(data, name, base)
+        _refuse(problems, label)
     data = expand(data, Settings)
     for override in overrides:
         data = expand(_overridden(data, override), Settings)
     if isinstance(stage := data.get("stage"), str):
         data["stage"] = STAGE_ALIASES.get(stage.lower(), stage)
     _refuse(problems_in(data, Settings), label)
-    recipe = Recipe(**msgspec.structs.asdict(convert(data, Settings)), name=name, base=base)
+    recipe = Recipe(**msgspec.structs.asdict(convert(data, Settings)), name=name, base=base, notes=tuple(notes))
     _refuse(contradictions(recipe), label)
     return recipe
 

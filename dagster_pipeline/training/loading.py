@@ -36,7 +36,9 @@ class Shard(NamedTuple):
         data = self.output.read(self.name)
         if data is None or digest_bytes(data) != self.digest:
             where = without_secrets(self.output.location(self.name))
-            raise OutputError(f"{where} has changed since `get_dataset` was called, as by another build. Call it again.")
+            raise OutputError(
+                f"{where} has changed since `get_dataset` was called, as by another build. Call it again."
+            )
         return from_parquet(data) if self.name.endswith(".parquet") else pa.ipc.open_stream(data).read_all()
 
 

@@ -1,0 +1,122 @@
+"""Canonical rows, with their records, to the conversations that TRL's DPO, KTO and GRPO trainers render."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from dagster_pipeline.chat.dialect import Dialect
+from dagster_pipeline.chat.examples import Policy, prepare
+from dagster_pipeline.chat.marking import plain, spells
+from dagster_pipeline.chat.template import Refused
+from dagster_pipeline.errors import OutputError
+from dagster_pipeline.exports.exact_json import exact_json
+from dagster_pipeline.exports.trl_contents import AS_TEXT, Contents
+from dagster_pipeline.recipe.tokenizing import DEFAULT_DATE, Stage, Tokenize
+from dagster_pipeline.records import Record
+from dagster_pipeline.tokenizer.loaded import Tokenizer
+from dagster_pipeline.tokenizing.shard import sides
+
+_RECORD = ("messages", "rejected", "tools", "template_args")
+_REPLIES: dict[Stage, tuple[str, ...]] = {"dpo": ("chosen", "rejected"), "kto": ("completion",), "ppo": ()}
+_REWARD_IDS = {"chosen_input_ids": "chosen_ids", "rejected_input_ids": "rejected_ids"}
+_SAID = pa.struct([("role", pa.string()), ("content", pa.string())])
+
+Messages = list[dict[str, Any]]
+
+
+def trl_columns(
+    table: pa.Table, stage: Stage, contents: Contents, settings: Sequence[Tokenize], tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """`settings` are each row's. Pairs also get the ids that the reward trainer takes, which DPO overwrites."""
+    records = table.select([name for name in _RECORD if name in table.column_names])
+    others = {name: table[name] for name in table.column_names if name not in _RECORD}
+    labels = table["label"].to_pylist() if stage == "kto" else [True] * table.num_rows
+    if any(msgspec.structs.astuple(contents)) or any(s.drop or s.default_system is not None for s in settings):
+        columns = _one_by_one(records, labels, stage, contents, settings, tokenizer)
+    else:
+        columns = _as_they_are(records, labels, stage)
+        _check_template(tokenizer, columns["prompt"][0].as_py(), None, {})
+    return columns | {_REWARD_IDS.get(name, name): column for name, column in others.items()}
+
+
+def _as_they_are(records: pa.Table, labels: list[bool], stage: Stage) -> dict[str, Any]:
+    """For messages that have only a role and content, and that no setting changes."""
+
+    def said(messages: pa.StructArray) -> pa.StructArray:
+        return pa.StructArray.from_arrays([messages.field(field.name) for field in _SAID], fields=list(_SAID))
+
+    conversations, rows = records["messages"].chunk(0), np.arange(records.num_rows + 1, dtype=np.int32)
+    messages, offsets = said(conversations.values), conversations.offsets.to_numpy()
+    if stage == "ppo":
+        return {"prompt": pa.ListArray.from_arrays(offsets, messages)}
+    lasts = offsets[1:] - 1
+    prompts = pa.ListArray.from_arrays(offsets - rows, messages.take(np.delete(np.arange(len(messages)), lasts)))
+    replies = [messages.take(lasts), said(records["rejected"].chunk(0))]
+    if stage == "kto":  # a pair gave two rows, and the one labelled bad has its rejected reply
+        is_second = ~np.array(labels) & np.asarray(records["rejected"].is_valid())
+        replies = [pa.concat_arrays(replies).take(rows[:-1] + is_second * records.num_rows)]
+    named = zip(_REPLIES[stage], replies, strict=True)
+    return {"prompt": prompts} | {name: pa.ListArray.from_arrays(rows, reply) for name, reply in named}
+
+
+def _one_by_one(
+    records: pa.Table,
+    labels: list[bool],
+    stage: Stage,
+    contents: Contents,
+    settings: Sequence[Tokenize],
+    tokenizer: Tokenizer,
+) -> dict[str, Any]:
+    control = re.compile("|".join(map(re.escape, tokenizer.facts.control_tokens)))
+    rows: list[list[Messages]] = []
+    all_tools, all_args, checked = [], [], set()
+    for record, label, own in zip(msgspec.convert(records.to_pylist(), list[Record]), labels, settings, strict=True):
+        policy = Policy(None, drop=tuple(own.drop), default_system=own.default_system)
+        prepared = [prepare(side, policy) for side in sides(record)]
+        if stage == "kto":
+            prepared = [prepared[0 if label else -1]]
+        conversations, tools = [[plain(message) for message in side.messages] for side in prepared], prepared[0].tools
+        args = own.template_args | msgspec.json.decode(record.template_args or "{}")
+        if (calls := any("tool_calls" in message for message in conversations[0])) not in checked:
+            checked.add(calls)
+            _check_template(tokenizer, conversations[0], tools and msgspec.json.decode(tools), args)
+        if contents.literals and own.control_tokens == "text" and spells([conversations, tools], control):
+            args |= AS_TEXT
+        rows.append(conversations if stage == "ppo" else [conversations[0][:-1], *(c[-1:] for c in conversations)])
+        all_tools.append(tools)
+        all_args.append(exact_json(args))
+    parts = zip(("prompt", *_REPLIES[stage]), zip(*rows, strict=True), strict=True)
+    columns = {name: _messages_column(values, contents.extras) for name, values in parts}
+    if contents.tools:
+        columns["tools"] = pa.array(all_tools, pa.string())
+    if contents.template_args:
+        columns["chat_template_kwargs"] = pa.array(all_args, pa.json_())
+    return columns
+
+
+def _messages_column(conversations: Sequence[Messages], as_json: bool) -> pa.Array:
+    """A struct would give each message, and each call's arguments, the keys of all the others as nulls."""
+    if not as_json:
+        return pa.array(conversations, pa.list_(_SAID))
+    texts = pa.array([[exact_json(message) for message in messages] for messages in conversations])
+    return pa.ListArray.from_arrays(texts.offsets, texts.values.cast(pa.json_()))
+
+
+def _check_template(tokenizer: Tokenizer, messages: Messages, tools: Any, args: dict[str, Any]) -> None:
+    """A build adapts messages to the few templates that want them in another form. TRL does not."""
+    dialect, texts = Dialect(tokenizer.template, args, DEFAULT_DATE, media=False), set[str | None]()
+    for render in (dialect.render, partial(tokenizer.template.render, args=args)):
+        try:
+            texts.add(render(messages, tools, False))
+        except Refused:
+            texts.add(None)
+    if len(texts) > 1:
+        raise OutputError(
+            "This chat template wants content as typed parts, or tool arguments as text, so TRL would render these "
+            "messages wrongly. Set `tokenizer.chat_template` to another, or choose an `output.format` with ids."
+        )
