@@ -16,8 +16,8 @@ from dagster_pipeline.formats.parsing import dump_row, parse_row, spelling
 from dagster_pipeline.formats.parts import PartFinder, Parts
 from dagster_pipeline.formats.plain import PlainDecoder
 from dagster_pipeline.formats.table import records_table
-from dagster_pipeline.formats.tools import tools_json
-from dagster_pipeline.formats.values import is_empty, list_of, object_of, quoted, text_of, truth_of
+from dagster_pipeline.formats.tools import template_args_json, tools_json
+from dagster_pipeline.formats.values import is_empty, list_of, quoted, text_of, truth_of
 from dagster_pipeline.recipe.source import Source
 from dagster_pipeline.recipe.tokenizing import Stage
 from dagster_pipeline.records import Message, Record
@@ -167,9 +167,7 @@ class Aligner:
         if parts.tools:
             record.tools = tools_json(parts.tools)
         if parts.template_args:
-            given = object_of(parts.template_args, "`chat_template_kwargs`")
-            arguments = {name: value for name, value in given.items() if value is not None}
-            record.template_args = dump_row(arguments).decode() if arguments else None
+            record.template_args = template_args_json(parts.template_args)
         return record
 
     def _answered(self, parts: Parts) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Tool definitions and calls, in the one shape that chat templates expect."""
+"""Tools, calls and template variables, in the one shape that chat templates expect."""
 
 import re
 from typing import Any
@@ -32,6 +32,12 @@ def tools_json(value: Any) -> str | None:
             tool = {"type": "function", **tool, "function": function}
         tools.append(tool)
     return dump_row(tools).decode() if tools else None
+
+
+def template_args_json(value: Any) -> str | None:
+    """A row's own template variables, without those that are null."""
+    arguments = {name: item for name, item in object_of(value, "`chat_template_kwargs`").items() if item is not None}
+    return dump_row(arguments).decode() if arguments else None
 
 
 def calls_of(value: Any) -> list[Row]:

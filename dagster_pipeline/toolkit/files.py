@@ -83,7 +83,9 @@ class FileSource(ReadSource):
     def __init__(self, data_files: DataFiles, storage_options: Options = None, **settings: Any) -> None:
         given = [data_files] if isinstance(data_files, str | os.PathLike) else data_files
         settings.setdefault("file_type", self._TYPES[0])
-        super().__init__(Reading(path=list(map(os.fspath, given)), storage_options=storage_options or {}, **settings))
+        super().__init__(
+            Reading(path=[os.fspath(path) for path in given], storage_options=storage_options or {}, **settings)
+        )
 
     def _chosen(self, files: list[InputFile]) -> list[InputFile]:
         by_name = msgspec.structs.replace(self._reading, file_type="auto")

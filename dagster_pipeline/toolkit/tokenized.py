@@ -37,7 +37,8 @@ class TokenizedShardedSource(WrappingSource):
             raise ValueError("`batch_size` must be at least 1")
         self._tokenizer, self._config, self._batch_size = tokenizer, tokenizer_config, batch_size
         self._content, self._additional = content_field, names_of(additional_fields or ())
-        self._format = ChainedTransform(filter(None, [format_callback, format_fields and RenameFields(format_fields)]))
+        steps: list[Step] = [format_callback] if format_callback else []
+        self._format = ChainedTransform([*steps, RenameFields(format_fields or {})])
 
     def open_shard(self, shard_name: str) -> Iterator[Row]:
         return self.tokenize_shards([shard_name])
