@@ -27,19 +27,21 @@ class _TooLong(BadRow):
 
 def encode_records(records: pa.Table, tokenizer: Tokenizer, settings: Encode, max_length: int) -> Tokenized:
     """What the `transformers` tokenizer gives for each record. A row that it cannot fit or refuses is a reject."""
-    texts, pairs = records["text"].to_pylist(), records["text_pair"].to_pylist()
+    texts, pairs = records["text"].combine_chunks(), records["text_pair"].combine_chunks()
     conventions = _conventions(tokenizer)
     if conventions and conventions.cover(settings):
         encoded = lay_out(texts, pairs, tokenizer, conventions, settings, max_length)
     else:
-        encoded = _call_each(texts, pairs, records["entity_spans"].to_pylist(), tokenizer, settings, max_length)
+        encoded = _call_each(records, tokenizer, settings, max_length)
     columns = {
         "record": arrow_view(encoded.rows.astype(np.int32)),
         "ids": encoded.ids.to_binary(),
         "flags": arrow_view(encoded.truncated * np.uint8(Flag.TRUNCATED)),
         **dict(sorted(encoded.columns.items())),
     }
-    rejects = [Reject(row, kind, reason, excerpt(texts[row])) for row, (kind, reason) in encoded.failures.items()]
+    rejects = [
+        Reject(row, kind, reason, excerpt(texts[row].as_py())) for row, (kind, reason) in encoded.failures.items()
+    ]
     return Tokenized(pa.Table.from_arrays(list(columns.values()), list(columns)), rejects)
 
 
@@ -48,21 +50,15 @@ def _conventions(tokenizer: Tokenizer) -> Conventions | None:
     return conventions_of(tokenizer.transformers)
 
 
-def _call_each(
-    texts: list[str],
-    pairs: list[str | None],
-    entity_spans: list[str | None],
-    tokenizer: Tokenizer,
-    settings: Encode,
-    max_length: int,
-) -> Encoded:
+def _call_each(records: pa.Table, tokenizer: Tokenizer, settings: Encode, max_length: int) -> Encoded:
     """Row by row through `transformers`. With LUKE, a row without spans has empty entity columns."""
     caller = _Caller(tokenizer.transformers, settings, max_length)
     columns: Columns = {name: [] for name in caller.column_names()}
     rows: list[int] = []
     truncated: list[bool] = []
     failures: dict[int, tuple[Kind, str]] = {}
-    for row, (text, pair, spans) in enumerate(zip(texts, pairs, entity_spans, strict=True)):
+    parts = (records[name].to_pylist() for name in ("text", "text_pair", "entity_spans"))
+    for row, (text, pair, spans) in enumerate(zip(*parts, strict=True)):
         try:
             result, was_cut = caller.encode(text, pair, msgspec.json.decode(spans or "[]"))
         except BadRow as error:

@@ -25,6 +25,7 @@ class Conventions(Struct, frozen=True, kw_only=True):
     padding_side: Side
     pad_type_id: int
     offsets_depend_on_place: bool
+    by_word: bool  # no token depends on what is beyond a space
 
     def frames(self, settings: Encode) -> list[list[Piece]]:
         return self.framed if settings.add_special_tokens else self.bare
@@ -57,7 +58,11 @@ def conventions_of(tokenizer: Any) -> Conventions | None:
         bare, framed = ([_pieces(tokenizer, count, special) for count in (1, 2)] for special in (False, True))
     except Exception:  # tokenizers raises plain Exceptions, such as for a vocabulary that cannot spell the probe
         return None
-    processor = repr(tokenizer.backend_tokenizer.post_processor)
+    backend = tokenizer.backend_tokenizer
+    processor = repr(backend.post_processor)
+    parts = [type(part).__name__ for part in (backend.normalizer, backend.pre_tokenizer, backend.model)]
+    added = tokenizer.added_tokens_decoder.values()
+    touch_spaces = any(token.lstrip or token.rstrip or [token.content] != token.content.split() for token in added)
     return Conventions(
         bare=bare,
         framed=framed,
@@ -66,6 +71,7 @@ def conventions_of(tokenizer: Any) -> Conventions | None:
         padding_side=tokenizer.padding_side,
         pad_type_id=tokenizer.pad_token_type_id,
         offsets_depend_on_place="trim_offsets=True" in processor and "add_prefix_space=True" in processor,
+        by_word=parts == ["BertNormalizer", "BertPreTokenizer", "WordPiece"] and not touch_spaces,
     )
 
 

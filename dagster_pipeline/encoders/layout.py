@@ -1,28 +1,25 @@
 """Laying out examples from the ids of their texts, on whole arrays: what `transformers` gives, without calling it."""
 
-import functools
-import itertools
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dagster_pipeline.encoders.bodies import encode_bodies, ranges, spellings
 from dagster_pipeline.encoders.calling import NO_PAD_TOKEN
 from dagster_pipeline.encoders.columns import Encoded, list_column
 from dagster_pipeline.encoders.conventions import Conventions, Piece, wanted
 from dagster_pipeline.encoders.windows import Numbers, Windows, cut
 from dagster_pipeline.errors import TokenizerError
-from dagster_pipeline.examples import Ragged, id_dtype, offsets_of
+from dagster_pipeline.examples import Ragged, offsets_of
 from dagster_pipeline.recipe.encoding import Encode
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 
-_ENCODED_AT_ONCE = 256  # texts; the encodings that hold offsets take about 100 bytes a token
-
 
 def lay_out(
-    texts: list[str],
-    pairs: list[str | None],
+    texts: pa.Array,
+    pairs: pa.Array,
     tokenizer: Tokenizer,
     conventions: Conventions,
     settings: Encode,
@@ -31,12 +28,9 @@ def lay_out(
     pad_id = tokenizer.facts.pad_id
     if settings.pads and pad_id is None:
         raise TokenizerError(NO_PAD_TOKEN)
-    paired = np.array([pair is not None for pair in pairs], np.int64)
-    everything = texts + [pair for pair in pairs if pair is not None]
-    if settings.return_offsets_mapping:
-        bodies, spans = _encode_with_offsets(tokenizer, everything)
-    else:
-        bodies = tokenizer.encode(everything)
+    paired = np.array([pair is not None for pair in pairs.to_pylist()], np.int64)
+    everything = pa.concat_arrays([texts, pairs.drop_null()]) if paired.any() else texts
+    bodies, spans = encode_bodies(everything, tokenizer, conventions.by_word, settings.return_offsets_mapping)
     body = np.stack([np.arange(len(texts)), paired * (len(texts) + paired.cumsum() - 1)])
     lengths = bodies.lengths[body]
     lengths[1] *= paired
@@ -66,13 +60,13 @@ def lay_out(
         columns["attention_mask"] = padded(np.ones(runs.lengths.sum(), np.int8), 0)
     if settings.return_special_tokens_mask:
         columns["special_tokens_mask"] = padded(runs.spread(runs.is_special), 1)
-    if settings.return_offsets_mapping:
+    if spans is not None:
         columns["offset_mapping"] = padded(runs.gather(spans, np.zeros((len(runs.special_ids), 2))), 0)
     if settings.return_position_ids:
-        columns["position_ids"] = padded(_ranges(np.zeros_like(runs.lengths), runs.lengths), 0)
+        columns["position_ids"] = padded(ranges(np.zeros_like(runs.lengths), runs.lengths), 0)
     arrays = {name: list_column(*column) for name, column in columns.items()}
     if settings.return_tokens:
-        arrays["tokens"] = pa.LargeListArray.from_arrays(offsets, _spellings(tokenizer).take(ids.values))
+        arrays["tokens"] = pa.LargeListArray.from_arrays(offsets, spellings(tokenizer).take(ids.values))
     truncated = np.any(windows.lengths < lengths[:, windows.rows], axis=0) & (not settings.return_overflowing_tokens)
     return Encoded(windows.rows, ids, truncated, arrays, {row: ("too_long", why) for row, why in windows.unfit.items()})
 
@@ -103,44 +97,10 @@ class _Runs:
                     starts[cell] = text_starts[piece.text, examples] + windows.starts[piece.text, examples]
                     self._sizes[cell] = windows.lengths[piece.text, examples]
         self.lengths = self._sizes.sum(axis=1)
-        self._sources = _ranges(starts.ravel(), self._sizes.ravel())
+        self._sources = ranges(starts.ravel(), self._sizes.ravel())
 
     def gather(self, of_texts: NDArray[Any], of_specials: Any) -> NDArray[Any]:
         return np.concatenate([of_texts, np.asarray(of_specials, of_texts.dtype)]).take(self._sources, axis=0)
 
     def spread(self, of_runs: NDArray[Any]) -> NDArray[Any]:
         return np.repeat(of_runs.ravel(), self._sizes.ravel())
-
-
-def _ranges(starts: Numbers, sizes: Numbers) -> NDArray[np.int32]:
-    """`range(start, start + size)` for each, one after another."""
-    result = np.repeat((starts - offsets_of(sizes)[:-1]).astype(np.int32), sizes)
-    result += np.arange(len(result), dtype=np.int32)
-    return result
-
-
-@functools.lru_cache(maxsize=1)
-def _backend(tokenizer: Tokenizer) -> Any:
-    import tokenizers
-
-    backend = tokenizers.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
-
-
-@functools.lru_cache(maxsize=1)
-def _spellings(tokenizer: Tokenizer) -> pa.Array:
-    return pa.array(map(_backend(tokenizer).id_to_token, range(tokenizer.facts.vocabulary_size)), pa.large_string())
-
-
-def _encode_with_offsets(tokenizer: Tokenizer, texts: list[str]) -> tuple[Ragged, NDArray[np.int32]]:
-    """The fast engines give no offsets, so this runs on `tokenizers`."""
-    flatten, dtype = itertools.chain.from_iterable, id_dtype(tokenizer.facts.vocabulary_size)
-    ids, spans, lengths = [np.empty(0, dtype)], [np.empty(0, np.int32)], []
-    for start in range(0, len(texts), _ENCODED_AT_ONCE):
-        encodings = _backend(tokenizer).encode_batch(texts[start : start + _ENCODED_AT_ONCE], add_special_tokens=False)
-        lengths += list(map(len, encodings))
-        ids.append(np.fromiter(flatten(encoding.ids for encoding in encodings), dtype))
-        spans.append(np.fromiter(flatten(flatten(encoding.offsets for encoding in encodings)), np.int32))
-    return Ragged(np.concatenate(ids), offsets_of(np.array(lengths, np.int64))), np.concatenate(spans).reshape(-1, 2)

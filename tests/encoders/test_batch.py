@@ -18,7 +18,9 @@ from dagster_pipeline.tokenizer.loaded import Tokenizer
 
 BERT = "google-bert/bert-base-uncased"
 FLAGS = ("add_special_tokens", "return_special_tokens_mask", "return_offsets_mapping", "return_overflowing_tokens")
-TEXTS = st.lists(st.sampled_from([*WORDS, " ", "\n", "😀", "[SEP]", "</s>"]), min_size=1, max_size=7).map(" ".join)
+TEXTS = st.lists(
+    st.sampled_from([*WORDS, " ", "\n", "😀", "[SEP]", "</s>", "a\x0bb", "\u0301x", "İ\u00a0"]), min_size=1, max_size=7
+).map(" ".join)
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +136,13 @@ def test_every_shard_has_the_same_schema(load, arguments):
     assert [result.examples.num_rows for result in results] == [0, 1, 0, 1]
     assert results[2].rejects[0].kind == "too_long"
     assert "above max_length (20); raise max_length or turn on truncation" in results[2].rejects[0].reason
+
+
+def test_an_added_token_with_a_space_is_not_split(vocabularies):
+    model = load_family("bert", str(vocabularies / "pieces"))
+    model.add_tokens(["warp weft"])
+    (row,), _ = encode(Tokenizer.from_transformers(model), [Record("warp weft warp")])
+    assert row["input_ids"] == [2, 12, 5, 3]
 
 
 def test_a_python_tokenizer_cuts_and_overflows(load):
