@@ -65,12 +65,14 @@ class Aligner:
     def align(self, rows: Sequence[bytes]) -> Aligned:
         """Every row becomes a record or a reject."""
         records, rejects = [], []
-        build, plain = self._builders[self._stage], self._plain
+        build, plain, reader = self._builders[self._stage], self._plain, self._reader
         for position, raw in enumerate(rows):
             if decode := plain.decode:
                 try:
-                    records.append(build(decode(raw)))
-                    continue
+                    record = build(decode(raw))
+                    if not reader.met_media:  # in a cell of JSON text; only the long way attaches them
+                        records.append(record)
+                        continue
                 except ValueError:
                     pass  # the long way takes the row, or says what is wrong with it
             try:

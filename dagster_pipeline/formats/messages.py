@@ -38,6 +38,7 @@ class MessageReader:
         self.roles: dict[str, Any] = USUAL_ROLES | {folded(name): role for name, role in tags.roles.items()}
         self.role_keys = (folded(tags.role),) if tags.role else ("role", "from")
         self.content_keys = (folded(tags.content),) if tags.content else ("content", "value", "text")
+        self.met_media = False
 
     def read(self, value: Any, what: str) -> list[Message]:
         """A list of messages or a single one, also as JSON text."""
@@ -121,6 +122,7 @@ class MessageReader:
         else:
             content = text_of(content, "a message's content")
 
+        self.met_media |= bool(media)
         message = MediaMessage(role, content, media=media) if media else Message(role, content)
         if len(fields) > 2 or not content:
             _read_details(fields, message, thoughts, calls)

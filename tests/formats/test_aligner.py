@@ -221,6 +221,7 @@ def test_media_follow_their_placeholders():
     listed = {"messages": [say("user", "<image><audio>Same?<image>"), REPLY], "audios": "b.wav"}
     assert record(listed | {"images": '["a.png", "c.png"]'}) == expected
     assert record({"messages": [say("user", parts), REPLY], "images": [{"path": "c.png", "bytes": None}]}) == expected
+    assert record({"messages": json.dumps([say("user", parts[:1]), REPLY])}).media == expected.media[:1]
     assert record({"messages": [ASK, REPLY], "image": "a.png"}).messages[0].content == "<image>Best dye?"
     assert record({"prompt": "What is <video> in HTML?", "completion": "A tag."}).media is None
 
