@@ -1,0 +1,1 @@
+"""Dagster resources: the run's settings, its tokenizer, its store and DuckDB."""

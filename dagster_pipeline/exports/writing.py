@@ -1,6 +1,6 @@
 """Writing each window as a Parquet file. Every output format starts from these files."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Struct
 
@@ -42,6 +42,8 @@ class RowFormat(Struct, frozen=True):
 
 
 class WriteWindow(Task, frozen=True):
+    version: ClassVar[int] = 2
+
     content: str
     layout: Blob
     format: RowFormat
@@ -81,6 +83,7 @@ class WriteWindow(Task, frozen=True):
             column_encoding=dict.fromkeys(tokens, "BYTE_STREAM_SPLIT"),  # the high bytes of ids compress to nothing
             row_group_size=max(1, table.num_rows * _ROW_GROUP_TOKENS // len(table.column(0).chunk(0).values)),
             write_batch_size=1 << 16,
+            write_statistics=[path for path in tokens if "input_ids." in path],  # the checks read the ids' range there
         )
         return Unit({"data": store.put(data, "parquet")})
 

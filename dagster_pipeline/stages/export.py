@@ -1,15 +1,19 @@
 """export: gather the rows once, check them, and publish them with their manifest."""
 
+from functools import partial
+
 from msgspec import Struct
 
 from dagster_pipeline.accounting.manifest import Manifest, make_manifest
 from dagster_pipeline.accounting.tally import tally
+from dagster_pipeline.checks.verdicts import check_output
 from dagster_pipeline.errors import DataError
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.exports.conversion import convert, record_columns
 from dagster_pipeline.exports.writing import DataFile, write_windows
 from dagster_pipeline.publishing.publish import publish
 from dagster_pipeline.recipe.schema import Recipe
+from dagster_pipeline.reporting.page import report
 
 
 class Exported(Struct, frozen=True):
@@ -22,9 +26,12 @@ def export(run: Run) -> Exported:
     manifest = make_manifest(run, tallied.facts)
     _require_rows(run.recipe, manifest)
     data = write_windows(run, record_columns(run.recipe))
-    files = convert(run, data, manifest).files | {"rejected.jsonl": tallied.files["rejected"]}
+    manifest["checks"] = check_output(run, data, manifest["splits"])
+    converted = convert(run, data, manifest)
+    manifest["trainer_config"] = converted.trainer_config
+    files = converted.files | {"rejected.jsonl": tallied.files["rejected"]}
     files |= {f"tokenizer/{name}": blob for name, blob in run.tokenizer.stored.files}
-    return Exported(publish(run, files, manifest, lambda new, old: b""), data)
+    return Exported(publish(run, files, manifest, partial(report, run, tallied)), data)
 
 
 def _require_rows(recipe: Recipe, manifest: Manifest) -> None:

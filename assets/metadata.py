@@ -1,0 +1,73 @@
+"""What an asset's page shows. Users' text goes into table cells or code blocks, where it stays text."""
+
+import re
+from typing import Any
+
+import dagster as dg
+
+from dagster_pipeline.accounting.manifest import Manifest
+from dagster_pipeline.cli.terminal import printable
+from dagster_pipeline.execution.run import Run
+from dagster_pipeline.graph import Step
+from dagster_pipeline.locations import without_secrets
+from dagster_pipeline.publishing.ownership import REPORT
+from dagster_pipeline.serving.glimpses import ROWS_MEASURED, TEXT_STAGES
+from dagster_pipeline.storage.folders import Folder
+
+ROW_COUNT = "dagster/row_count"
+_BARS, _BAR_WIDTH = 16, 30
+
+
+def step_metadata(run: Run, step: Step, facts: dict[str, Any]) -> dict[str, Any]:
+    """`facts` are the step's glimpse."""
+    work = run.work[step.id]
+    metadata: dict[str, Any] = {ROW_COUNT: facts["rows"]}
+    if "tokens" in facts:
+        metadata |= {"tokens": facts["tokens"], "trained_tokens": facts["trained"]}
+    metadata |= {"shards_built": len(work.built), "shards_cached": work.cached}
+    if "schema" in facts:
+        columns = [dg.TableColumn(printable(name), printable(kind)) for name, kind in facts["schema"]]
+        metadata |= {"dagster/column_schema": dg.TableSchema(columns), "preview": _table(facts["preview"])}
+    if "lengths" in facts:
+        unit = f"characters, in up to {ROWS_MEASURED:,} first rows" if step.name in TEXT_STAGES else "tokens"
+        metadata["length_histogram"] = dg.MetadataValue.md(as_code(_bars(facts["lengths"], unit)))
+    return metadata
+
+
+def output_metadata(output: Folder, manifest: Manifest) -> dict[str, Any]:
+    splits, root = manifest["splits"], without_secrets(output.root)
+    sizes = {ROW_COUNT: "rows", "tokens": "tokens", "trained_tokens": "trained_tokens"}
+    metadata: dict[str, Any] = {label: sum(it[size] for it in splits.values()) for label, size in sizes.items()}
+    if manifest["pack_fill"] is not None:
+        metadata["pack_fill"] = round(manifest["pack_fill"], 4)
+    return metadata | {
+        "rejected_rows": sum(source["rejected"] for source in manifest["sources"].values()),
+        "splits": _table([{"split": name} | counts for name, counts in splits.items()]),
+        "sources": _table([{"source": name} | counts for name, counts in manifest["sources"].items()]),
+        "dagster/uri": root,
+        "report": dg.MetadataValue.path(f"{root}/{manifest['prefix']}{REPORT}"),
+    }
+
+
+def as_code(text: str) -> str:
+    """A Markdown code block that nothing in `text` can close."""
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 3)
+    return f"{fence}text\n{printable(text)}\n{fence}"
+
+
+def _table(rows: list[dict[str, Any]]) -> dg.MetadataValue[Any]:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    records = [dg.TableRecord({printable(name): printable(str(row.get(name, ""))) for name in names}) for row in rows]
+    return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(printable(name)) for name in names]))
+
+
+def _bars(lengths: dict[str, Any], unit: str) -> str:
+    bins = -(-len(lengths["totals"]) // _BARS)
+    counts = [sum(lengths["totals"][start : start + bins]) for start in range(0, len(lengths["totals"]), bins)]
+    ends = [bins * lengths["width"] * (number + 1) for number in range(len(counts))]
+    ends[-1] = max(ends[-1], lengths["longest"])
+    lines = [
+        f"≤ {end:>7,}  {'█' * -(-_BAR_WIDTH * count // max(*counts, 1))} {count:,}"
+        for end, count in zip(ends, counts, strict=True)
+    ]
+    return "\n".join([f"Length in {unit}: median {lengths['median']:,}, longest {lengths['longest']:,}", *lines])

@@ -1,0 +1,135 @@
+"""An asset for each step of a recipe."""
+
+from collections.abc import Callable, Iterator
+
+import dagster as dg
+
+from dagster_pipeline.building import remember
+from dagster_pipeline.checks.verdicts import CHECKS, ChecksFailed, Verdict, check_names
+from dagster_pipeline.cli.terminal import printable
+from dagster_pipeline.errors import RecipeError, TokenloomError
+from dagster_pipeline.execution.run import Run
+from dagster_pipeline.execution.shared_tokenizer import SharedTokenizer
+from dagster_pipeline.graph import Step, steps
+from dagster_pipeline.hashing import digest_json
+from dagster_pipeline.locations import without_secrets
+from dagster_pipeline.recipe.loading import RecipeLike
+from dagster_pipeline.serving.glimpses import Connect, glimpse
+from dagster_pipeline.serving.pipelines import EXPORT, Pipeline, code_versions
+from dagster_pipeline.serving.session import Session
+from dagster_pipeline.storage.store import Store
+
+from .metadata import as_code, output_metadata, step_metadata
+
+CODE_VERSION_TAG = "dagster/code_version"
+
+_DESCRIPTIONS = {
+    "load": "Raw rows of `{source}`",
+    "align": "Records of `{source}`",
+    "merge": "All sources, without duplicates if asked",
+    "group": "Rows tied or reduced by key",
+    "tokenize": "Ids and loss masks",
+    "split": "Train and validation",
+    "mix": "Sampled, interleaved and shuffled",
+    "pack": "Examples laid out in rows",
+    "export": "Checked files, manifest and report",
+}
+_KINDS = {"tokenize": "huggingface", "export": "parquet", "load": "python"}
+
+
+def stage_assets(pipeline: Pipeline, position: int) -> list[dg.AssetsDefinition]:
+    """`position` is the recipe's among all; in a run of several, each is finished before the next begins."""
+    versions = code_versions(pipeline.recipe)
+    return [
+        _asset(pipeline, step, versions[step.id], number, position)
+        for number, step in enumerate(steps(pipeline.recipe))
+    ]
+
+
+def broken_asset(name: str, error: TokenloomError) -> dg.AssetSpec:
+    description = f"This recipe does not load.\n\n{as_code(without_secrets(str(error)))}"
+    return dg.AssetSpec([name, "broken_recipe"], group_name=name, description=description)
+
+
+def _asset(pipeline: Pipeline, declared: Step, version: str, number: int, position: int) -> dg.AssetsDefinition:
+    key = dg.AssetKey(pipeline.key(declared.id))
+    checks = check_names(pipeline.recipe) if declared.id == EXPORT else []
+    spec = dg.AssetSpec(
+        key,
+        deps=[dg.AssetKey(pipeline.key(parent)) for parent in declared.parents],
+        description=_DESCRIPTIONS[declared.name].format(source=declared.source),
+        group_name=pipeline.name,
+        code_version=version,
+        kinds={_KINDS.get(declared.name, "polars")},
+        metadata={"settings": dg.MetadataValue.json(declared.settings)},
+    )
+    name = "__".join(key.path)
+    if not name.replace("_", "").isalnum():  # `a-b` and `a.b` are different sources
+        name = f"{name.replace('-', '_').replace('.', '_')}_{number}"
+
+    @dg.multi_asset(
+        name=name,
+        specs=[spec],
+        check_specs=[dg.AssetCheckSpec(check, asset=key, description=CHECKS[check], blocking=True) for check in checks],
+        op_tags={"dagster/priority": str(-position)},
+    )
+    def materialize(
+        context: dg.AssetExecutionContext,
+        tokenloom: dg.ResourceParam[Session],
+        tokenloom_tokenizer: dg.ResourceParam[Callable[[RecipeLike], SharedTokenizer]],
+        tokenloom_store: dg.ResourceParam[Callable[[RecipeLike], Store]],
+        tokenloom_duckdb: dg.ResourceParam[Connect],
+    ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
+        try:
+            run = tokenloom.run(pipeline.origin)
+            step = _same_step(pipeline, run, declared)
+            result = step.result(run)
+            facts = run.repairing(lambda: glimpse(run, step, tokenloom_tokenizer(pipeline.origin), tokenloom_duckdb))
+            metadata, data_version = step_metadata(run, step, facts), run.work[step.id].digest
+            if step.id == EXPORT:
+                remember(run, result.manifest)
+                metadata |= output_metadata(run.output, result.manifest)
+                data_version = digest_json(result.manifest)
+            else:
+                metadata["cache"] = without_secrets(tokenloom_store(pipeline.origin).folder.root)
+        except (TokenloomError, OSError) as error:
+            if isinstance(error, ChecksFailed):
+                yield from _check_results(error.verdicts, checks)
+            raise dg.Failure(printable(without_secrets(str(error))), allow_retries=False) from None
+        # A result's tag replaces the declared code version, so an asset built with other settings shows as unsynced.
+        built_version = code_versions(run.recipe)[step.id]
+        if built_version != version:
+            context.log.warning(f"{key.to_user_string()} was built with other settings than the recipe's.")
+            metadata["overrides"] = printable(without_secrets(", ".join(map(_setting, tokenloom.overrides))))
+        yield dg.MaterializeResult(
+            asset_key=key,
+            metadata=metadata,
+            data_version=dg.DataVersion(data_version),
+            tags={CODE_VERSION_TAG: built_version},
+            check_results=_check_results(result.manifest["checks"], checks) if checks else [],
+        )
+
+    return materialize
+
+
+def _same_step(pipeline: Pipeline, run: Run, declared: Step) -> Step:
+    """The step as the run's recipe has it, which overrides may have changed."""
+    recipe = run.recipe
+    if list(recipe.sources) != list(pipeline.recipe.sources) or check_names(recipe) != check_names(pipeline.recipe):
+        raise RecipeError(
+            "This run's sources or checks are not those of the graph. To add or remove a source, or to change to a "
+            "stage with other checks, edit the recipe rather than override it, and reload the definitions."
+        )
+    return next(step for step in steps(recipe) if step.id == declared.id)
+
+
+def _setting(override: str) -> str:
+    """An override's value may be a secret."""
+    return override.partition("=")[0]
+
+
+def _check_results(verdicts: dict[str, Verdict], names: list[str]) -> list[dg.AssetCheckResult]:
+    return [
+        dg.AssetCheckResult(check_name=name, passed=verdicts[name]["passed"], description=verdicts[name]["detail"])
+        for name in names
+    ]

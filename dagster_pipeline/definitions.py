@@ -1,0 +1,45 @@
+"""Recipes as Dagster definitions."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import dagster as dg
+
+from dagster_pipeline.assets.refresh import refreshers
+from dagster_pipeline.assets.stages import broken_asset, stage_assets
+from dagster_pipeline.errors import RecipeError, TokenloomError
+from dagster_pipeline.recipe.loading import RecipeLike
+from dagster_pipeline.resources.shared import RESOURCES
+from dagster_pipeline.serving.pipelines import RECIPES_VARIABLE, load_pipelines
+
+_EXAMPLE = Path(__file__).parent.parent / "examples" / "weaving" / "recipe.yaml"
+
+
+def build_definitions(recipes: Iterable[RecipeLike] | str | os.PathLike[str]) -> dg.Definitions:
+    """For each recipe: its assets and their checks, a job, and its schedule and sensors. No data is read.
+
+    A recipe that does not load becomes one asset, `broken_recipe`, whose description says why. The result sets no
+    default executor, so it can be merged into other definitions.
+    """
+    parts = [dg.Definitions(resources=RESOURCES)]
+    pipelines = load_pipelines([recipes] if isinstance(recipes, str | os.PathLike) else recipes)
+    for position, (name, pipeline) in enumerate(pipelines.items()):
+        try:
+            if isinstance(pipeline, TokenloomError):
+                raise pipeline
+            assets = stage_assets(pipeline, position)
+            parts += [refreshers(pipeline, assets), dg.Definitions(assets)]
+        except TokenloomError as error:
+            parts.append(dg.Definitions([broken_asset(name, error)]))
+    return dg.Definitions.merge(*parts)
+
+
+@dg.definitions
+def defs() -> dg.Definitions:
+    """The recipes that the environment names; in a checkout, the example if it names none."""
+    recipes = list(filter(None, os.environ.get(RECIPES_VARIABLE, "").split(os.pathsep)))
+    if not recipes and not _EXAMPLE.exists():
+        raise RecipeError(f"Set {RECIPES_VARIABLE} to the paths of your recipes, separated by '{os.pathsep}'.")
+    in_one_process = dg.Definitions(executor=dg.in_process_executor)  # stages spread their shards over the cores
+    return dg.Definitions.merge(build_definitions(recipes or [_EXAMPLE]), in_one_process)

@@ -1,0 +1,75 @@
+"""report.html: one page with no scripts and nothing to fetch. Like the manifest, it holds no times."""
+
+import json
+import os
+from typing import Any
+
+from dagster_pipeline.accounting.manifest import COUNT_NAMES, Manifest
+from dagster_pipeline.checks.verdicts import CHECKS
+from dagster_pipeline.cli.terminal import printable
+from dagster_pipeline.execution.run import Run
+from dagster_pipeline.execution.tasks import Task
+from dagster_pipeline.reporting import surveys
+from dagster_pipeline.reporting.changes import changes
+from dagster_pipeline.reporting.flow import LEFT_OUT, counted, flow
+from dagster_pipeline.reporting.samples import SampleExamples
+from dagster_pipeline.stages.mix import mix
+from dagster_pipeline.stages.tokenize import tokenize
+from dagster_pipeline.storage.store import Unit
+
+
+def report(run: Run, tallied: Unit, manifest: Manifest, previous: Manifest | None) -> bytes:
+    recipe, plan = run.recipe, run.step(mix).plan
+    shards = [shard.examples for shard in run.step(tokenize)]
+    tasks: dict[str, Task] = {
+        "sampled": SampleExamples(plan, shards, run.tokenizer.stored, recipe.stage),
+        "lengths": surveys.ExampleLengths([plan], recipe.max_length),
+    }
+    if recipe.pack_strategy != "none":
+        tasks["packing"] = surveys.row_lengths(run)
+    if recipe.group:
+        tasks["groups"] = surveys.group_sizes(run, recipe.group.by)
+    if manifest["rejects"]:
+        tasks["rejects"] = surveys.RejectReasons(tallied.files["rejected"])
+    facts = {name: unit.facts for name, unit in zip(tasks, run.map(list(tasks.values()), counted=False), strict=True)}
+    return _render(
+        dict.fromkeys(("packing", "groups", "rejects"))
+        | facts
+        | {
+            "title": title(recipe.name, recipe.base),
+            "manifest": manifest,
+            "settings": json.dumps(manifest["recipe"], indent=2, ensure_ascii=False),
+            "sources": list(recipe.sources),
+            "splits": recipe.splits,
+            "fates": tallied.facts["fates"],
+            "flow": flow(manifest, tallied.facts["fates"]),
+            "changes": previous and changes(previous, manifest),
+        }
+    )
+
+
+def title(name: str, base: str) -> str:
+    """What to call a recipe: its file's name, or its folder's where the file is just `recipe.yaml`."""
+    return (name == "recipe" and os.path.basename(base)) or name
+
+
+def _render(values: dict[str, Any]) -> bytes:
+    import jinja2
+
+    def shown(value: object) -> object:
+        if type(value) is str:
+            return printable(value)
+        return round(value, 2) if isinstance(value, float) else value
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(os.path.dirname(__file__)),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,
+    )
+    environment.filters |= {"n": "{:,}".format, "percent": "{:.1%}".format, "counted": counted}
+    names = {"CHECKS": CHECKS, "COUNT_NAMES": COUNT_NAMES, "LEFT_OUT": LEFT_OUT}
+    return environment.get_template("report.html.jinja").render(values | names).encode()

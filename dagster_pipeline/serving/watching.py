@@ -1,0 +1,47 @@
+"""Noticing that a recipe's sources changed, or that its output did, without reading any data."""
+
+import time
+
+import msgspec
+
+from dagster_pipeline.accounting.manifest import Manifest
+from dagster_pipeline.execution.run import Run
+from dagster_pipeline.hashing import digest_json
+from dagster_pipeline.locations import is_url
+from dagster_pipeline.publishing.ownership import read_manifest
+from dagster_pipeline.recipe.schema import Recipe
+from dagster_pipeline.stages.load import source_files
+from dagster_pipeline.storage.usage import running_since
+
+
+def sources_stamp(recipe: Recipe) -> str:
+    """A hash of the listing of every source. Rows that come from a function have no part in it."""
+    files = [file for name in recipe.sources for file in source_files(recipe, name)]
+    return digest_json([(ascii(file.name), file.stamp) for file in files])
+
+
+def has_remote_source(recipe: Recipe) -> bool:
+    return any(source.hub or is_url(str(source.path)) for source in recipe.sources.values())
+
+
+def wait_until_quiet(recipe: Recipe, seconds: float) -> None:
+    """Return once two listings, `seconds` apart, are equal: until then a file may still be being copied."""
+    before, now = None, sources_stamp(recipe)
+    while before != now:
+        time.sleep(seconds)
+        before, now = now, sources_stamp(recipe)
+
+
+def finished_build(recipe: Recipe) -> Manifest | None:
+    """The manifest in the recipe's output; None if there is none, or while a build that may have written it runs."""
+    run = Run(recipe, None)
+    manifest = read_manifest(run.output)
+    return None if manifest is None or running_since(run.store) else manifest
+
+
+def recipe_of(manifest: Manifest, current: Recipe) -> Recipe | None:
+    """The settings that an output was built with; None if another version of Tokenloom had other ones."""
+    try:
+        return msgspec.convert(manifest["recipe"] | {"name": current.name, "base": current.base}, Recipe)
+    except msgspec.ValidationError:
+        return None
