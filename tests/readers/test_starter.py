@@ -112,9 +112,7 @@ def test_a_large_source_is_sampled_evenly(tmp_path):
 
 def test_the_recipe_builds_unedited_and_every_file_type_gives_the_same_data(tmp_path, monkeypatch, reference):
     monkeypatch.chdir(tmp_path)
-    rows = [
-        {"problem": f'Is "{n}",\nor 织, odd?', "solution": text} for n, text in enumerate(["007", "null", "No."])
-    ]
+    rows = [{"problem": f'Is "{n}",\nor 织, odd?', "solution": text} for n, text in enumerate(["007", "null", "No."])]
     table = pa.Table.from_pylist(rows)
     write_jsonl(tmp_path / "a.jsonl", rows)
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(rows, indent=2).encode()))
