@@ -11,7 +11,7 @@ import msgspec
 
 from dagster_pipeline.errors import BadRow, DataError, RecipeError
 from dagster_pipeline.fields import MISSING, Row, field_getter
-from dagster_pipeline.formats.aligner import Aligner, _kind
+from dagster_pipeline.formats.aligner import Aligner
 from dagster_pipeline.formats.parsing import spelling
 from dagster_pipeline.recipe.grouping import Best, Concat, Pairs, Reduce
 from dagster_pipeline.recipe.source import Source
@@ -173,7 +173,7 @@ def _read_each(rows: list[Row], read: Callable[[Row], T]) -> tuple[dict[int, T],
         try:
             results[position] = read(row)
         except BadRow as error:
-            rejects.append(_reject(position, row, _kind(error), str(error)))
+            rejects.append(_reject(position, row, error.kind, str(error)))
     return results, rejects
 
 
