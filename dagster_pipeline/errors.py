@@ -2,6 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import ClassVar
+
+from dagster_pipeline.rejects import Kind
 
 
 class TokenloomError(Exception):
@@ -18,6 +21,26 @@ class DataError(TokenloomError, ValueError):
 
 class BadRow(DataError):
     """One row cannot be used. A build records the message as the row's reason and goes on."""
+
+    kind: ClassVar[Kind] = "malformed"
+
+
+class Garbled(BadRow):
+    """A row that was cut in the middle of a character, as scraped text often is."""
+
+    kind = "garbled"
+
+
+class Unsuited(BadRow):
+    """A valid row that is not data for this stage. The message names the stage that would take it."""
+
+    kind = "unsuited"
+
+
+class Unusable(BadRow):
+    """A well-formed row with nothing to learn from."""
+
+    kind = "unusable"
 
 
 class TokenizerError(TokenloomError, ValueError):

@@ -2,10 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-# malformed: not a valid row of its format. unsuited: valid, but not data for this stage. refused: the chat template
-# raised, or would leave part of it out. too_long: above max_length. unusable: well formed, with nothing to learn from
-# (equal sides, no trained token); this kind alone never counts towards max_bad_fraction.
-Kind = Literal["malformed", "unsuited", "refused", "too_long", "unusable"]
+# docs/output.md says what each kind means, and which count towards max_bad_fraction.
+Kind = Literal["malformed", "garbled", "unsuited", "refused", "too_long", "unusable"]
 
 _EXCERPT_CHARACTERS = 200
 

@@ -13,6 +13,7 @@ from dagster_pipeline.shards.handles import Rejected
 _EXAMPLES_SHOWN = 3
 _PROBLEMS: dict[Kind, tuple[str, str]] = {
     "malformed": ("malformed", "fix those rows, or say how to read them with the source's `format` and `columns`"),
+    "garbled": ("cut in the middle of a character", "fix those rows"),
     "unsuited": ("not data for this stage", "change `stage`, or leave the source out"),
     "refused": ("refused by the chat template", "change `tokenizer.chat_template`, or set `tokenize.drop`"),
     "too_long": ("too long", "raise `max_length`, or choose a policy with `tokenize.overlong`"),
@@ -27,6 +28,8 @@ def enforce(
     counted = set(_PROBLEMS)
     if effective_settings(recipe.tokenizer, recipe.tokenize, recipe.sources[name].tokenize).overlong != "auto":
         counted.remove("too_long")
+    if recipe.max_bad_fraction:
+        counted.remove("garbled")
     kinds: Counter[Kind] = Counter()
     fraction = 0.0
     for entries, rows in parts:

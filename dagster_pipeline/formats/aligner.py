@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dagster_pipeline.errors import BadRow
+from dagster_pipeline.errors import BadRow, Unsuited, Unusable
 from dagster_pipeline.fields import MISSING, Row, any_case_getter, folded
 from dagster_pipeline.formats.conversations import continued, is_said, pair_of, prompt_of, with_system
 from dagster_pipeline.formats.media import attach_media
@@ -21,17 +21,9 @@ from dagster_pipeline.formats.values import is_empty, list_of, quoted, text_of, 
 from dagster_pipeline.recipe.source import Source
 from dagster_pipeline.recipe.tokenizing import Stage
 from dagster_pipeline.records import Message, Record
-from dagster_pipeline.rejects import Kind, Reject, excerpt
+from dagster_pipeline.rejects import Reject, excerpt
 
 _FIELDS_SHOWN = 12
-
-
-class Unsuited(BadRow):
-    """A valid row that is not data for this stage. The message names the stage that would take it."""
-
-
-class Unusable(BadRow):
-    """A well-formed row with nothing to learn from."""
 
 
 class _Lacks(BadRow):
@@ -79,7 +71,7 @@ class Aligner:
                 row = parse_row(raw)
                 records.append(self.record(row))
             except BadRow as error:
-                rejects.append(Reject(position, _kind(error), str(error), excerpt(raw)))
+                rejects.append(Reject(position, error.kind, str(error), excerpt(raw)))
             else:
                 if not self._keep:
                     plain.learn(row)
@@ -237,7 +229,3 @@ def _check_prompt(messages: list[Message], reply: Message | None) -> None:
 
 def _fields(row: Row) -> str:
     return f"its fields are {', '.join(map(quoted, list(row)[:_FIELDS_SHOWN]))}" if row else "it has no fields"
-
-
-def _kind(error: BadRow) -> Kind:
-    return "unsuited" if isinstance(error, Unsuited) else "unusable" if isinstance(error, Unusable) else "malformed"

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
-from dagster_pipeline.errors import BadRow
+from dagster_pipeline.errors import BadRow, Garbled
 from dagster_pipeline.fields import Row
 
 MAX_DEPTH = 100
@@ -111,7 +111,7 @@ def dump_row(row: Any) -> bytes:
     try:
         return _encode(row)
     except UnicodeEncodeError:
-        raise BadRow(_HALF_PAIR) from None
+        raise Garbled(_HALF_PAIR) from None
     except RecursionError:
         raise BadRow(_TOO_DEEP) from None
     except (TypeError, ValueError) as error:

@@ -8,6 +8,8 @@ from dagster_pipeline.accounting import tolerance
 from dagster_pipeline.errors import BadRow
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.execution.tasks import Task, Unkeyed
+from dagster_pipeline.formats.named_fields import absent_fields, require_fields
+from dagster_pipeline.formats.parsing import dump_row, parse_row
 from dagster_pipeline.recipe.source import Source
 from dagster_pipeline.recipe.tokenizing import Stage
 from dagster_pipeline.rejects import Reject, excerpt
@@ -44,8 +46,11 @@ class AlignShard(Task, frozen=True):
         from dagster_pipeline.shards.indexing import store_records
         from dagster_pipeline.shards.rows import get_rows
 
-        aligned = Aligner(self.layout, self.stage).align(get_rows(store, self.rows))
-        return with_rejects(store, store_records(store, aligned.records, aligned.rows, self.stage), aligned.rejects)
+        rows = get_rows(store, self.rows)
+        aligned = Aligner(self.layout, self.stage).align(rows)
+        unit = store_records(store, aligned.records, aligned.rows, self.stage)
+        unit.facts["absent"] = absent_fields((rows[row] for row in aligned.rows), self.layout)
+        return with_rejects(store, unit, aligned.rejects)
 
 
 class ParseShard(Task, frozen=True):
@@ -59,7 +64,6 @@ class ParseShard(Task, frozen=True):
         return self.text_size.value
 
     def run(self, store: Store) -> Unit:
-        from dagster_pipeline.formats.parsing import dump_row, parse_row
         from dagster_pipeline.shards.indexing import index_raw_rows
         from dagster_pipeline.shards.rows import get_rows
 
@@ -69,7 +73,7 @@ class ParseShard(Task, frozen=True):
                 row: dict[str, Any] = parse_row(text)
                 rows[position] = dump_row(dict(sorted(row.items())))
             except BadRow as error:
-                rejects.append(Reject(position, "malformed", str(error), excerpt(text)))
+                rejects.append(Reject(position, error.kind, str(error), excerpt(text)))
         return with_rejects(store, index_raw_rows(store, self.rows, rows), rejects)
 
 
@@ -91,4 +95,6 @@ def align(run: Run, name: str) -> Aligned:
     tolerance.enforce(
         run, name, loaded.places, [(rejected, rows)], lambda: [r for entry in rejected for r in entry.read(run.store)]
     )
+    if not recipe.reduces and not recipe.sources[name].limit:  # a few first rows may well lack a field
+        require_fields(name, layout, [unit.facts["absent"] for unit in units if unit.facts["count"]])
     return Aligned([RecordShard.of(unit) for unit in units], rejected, rows)

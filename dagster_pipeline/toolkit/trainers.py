@@ -14,10 +14,10 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from dagster_pipeline.errors import BadRow, RecipeError
+from dagster_pipeline.errors import BadRow, RecipeError, Unsuited
 from dagster_pipeline.examples import IGNORED, Ragged, labels_of
 from dagster_pipeline.fields import Row
-from dagster_pipeline.formats.aligner import Aligner, Unsuited
+from dagster_pipeline.formats.aligner import Aligner
 from dagster_pipeline.formats.table import records_table
 from dagster_pipeline.formats.tools import tools_json
 from dagster_pipeline.recipe.source import Source

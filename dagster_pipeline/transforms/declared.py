@@ -74,7 +74,7 @@ def transform_rows(specs: list[Any], base: str, rows: Sequence[bytes]) -> Transf
                 outputs += dumped
                 origins += [position] * len(dumped)
         except BadRow as error:
-            rejects.append(Reject(position, "malformed", str(error), excerpt(raw)))
+            rejects.append(Reject(position, error.kind, str(error), excerpt(raw)))
         except Exception as error:
             raise TransformFailed(position, _describe(error)) from error
     return Transformed(outputs, origins, rejects)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dagster_pipeline.errors import BadRow
-from dagster_pipeline.formats.aligner import Aligner, Unsuited
+from dagster_pipeline.errors import BadRow, Unsuited
+from dagster_pipeline.formats.aligner import Aligner
 from dagster_pipeline.formats.parsing import parse_row
 from dagster_pipeline.formats.table import table_records
 from dagster_pipeline.recipe.source import Source

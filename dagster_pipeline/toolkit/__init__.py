@@ -1,0 +1,1 @@
+"""Python faces on the code that the stages use."""
