@@ -1,4 +1,8 @@
 from .building import build as build
+from .encoders.basic import BasicTokenizer as BasicTokenizer
+from .encoders.chatglm import ChatGLMTokenizer as ChatGLMTokenizer
+from .encoders.families import FAMILIES as FAMILIES
+from .encoders.families import load_family as load_family
 from .errors import BadRow as BadRow
 from .errors import DataError as DataError
 from .errors import MissingExtra as MissingExtra
@@ -16,6 +20,9 @@ from .toolkit.files import HuggingFaceShardedSource as HuggingFaceShardedSource
 from .toolkit.files import JsonShardedSource as JsonShardedSource
 from .toolkit.files import ParquetShardedSource as ParquetShardedSource
 from .toolkit.files import TextShardedSource as TextShardedSource
+from .toolkit.groupers import KeyValueGrouper as KeyValueGrouper
+from .toolkit.groupers import NaiveGrouper as NaiveGrouper
+from .toolkit.groupers import NaiveReverseGrouper as NaiveReverseGrouper
 from .toolkit.sources import CompositeShardedSource as CompositeShardedSource
 from .toolkit.sources import HFDatasetShardedSource as HFDatasetShardedSource
 from .toolkit.sources import LimitedShardedSource as LimitedShardedSource
@@ -26,6 +33,8 @@ from .toolkit.templates import ChatTemplateTransform as ChatTemplateTransform
 from .toolkit.templates import MaybeApplyChatTemplate as MaybeApplyChatTemplate
 from .toolkit.tokenized import TokenizedShardedSource as TokenizedShardedSource
 from .toolkit.tokenized import batched_tokenize_iterator as batched_tokenize_iterator
+from .toolkit.tokenizers import TokenizerConfig as TokenizerConfig
+from .toolkit.tokenizers import TokenizerManager as TokenizerManager
 from .toolkit.trainers import DPOPreprocessTransform as DPOPreprocessTransform
 from .toolkit.trainers import GRPOPreprocessTransform as GRPOPreprocessTransform
 from .toolkit.trainers import KTOPreprocessTransform as KTOPreprocessTransform
