@@ -91,9 +91,8 @@ class Dialect:
             with contextlib.suppress(Refused):
                 self.render(messages, None, False, reactions)
         # A reply that begins as the generation prompt ends is context that far.
-        if opening := self.opening("user", "", "", None, False):
-            reply_header = self._between([user, reply], None, _BEFORE, _REPLY) or []
-            reactions.look_for([atom for atom in opening.prompt if atom.strip() and atom not in reply_header])
+        written = self._between([user, reply], None, _BEFORE, _REPLY) or []
+        reactions.look_for([atom for atom in self.header[_shared(self.header, written) :] if atom.strip()][:1])
         return frozenset(reactions.guards)
 
     @cached_property
@@ -103,12 +102,9 @@ class Dialect:
         return frozenset(self._between(chat, None, _BEFORE, _AFTER) or ())
 
     @cached_property
-    def header(self) -> Opening | None:
-        """The generation prompt alone, for a reply that follows no request."""
-        opening = self.opening("user", "", "", None, False)
-        if opening is None or (first := _first_word(opening.prompt)) is None:
-            return None
-        return Opening(Landmark(opening.prompt[first], 1), opening.prompt[first + 1 :])
+    def header(self) -> list[str]:
+        """All that stands between a request's text and the reply at inference."""
+        return self._between([_say("user", _BEFORE)], None, _BEFORE, prompt=True) or []
 
     def _shows_tools(self, system: bool) -> bool:
         chat = [_say("system", _OTHER)] * system + [_say("user", _BEFORE), _say("assistant", _REPLY)]
@@ -117,7 +113,7 @@ class Dialect:
         return True
 
     def _opening(self, role: str, lead: str, trail: str, system: str | None, tools: bool) -> Opening | None:
-        """After a user or tool message with the guards `lead` and `trail` around its text, and `system` in that one's."""
+        """After a user or tool message. `lead` and `trail` are the guards around its text, `system` the system's."""
         messages = [] if system is None else [_say("system", _OTHER, system)]
         if role == "tool":
             messages += [_say("user", _OTHER), _reply(calls=True, text=False)]
@@ -141,10 +137,10 @@ class Dialect:
             return Ending(_landmark(own, shared - 1 - own[:shared][::-1].index(self._terminator or "")))
         if _first_word(last[shared:]) is not None and (index := _first_word(own[shared:])) is not None:
             return Ending(_landmark(own, shared + index))  # the last turn has a terminator of its own
-        if self._leaves_turns_open and (index := _first_word(followed[shared:])) is not None:
-            if self.template.atoms.is_markup(followed[shared + index]):
-                stop = "" if follower else "".join(followed[shared : shared + index + 1])
-                return Ending(_landmark(followed, shared + index), stop)
+        index = _first_word(followed[shared:]) if self._leaves_turns_open else None
+        if index is not None and self.template.atoms.is_markup(followed[shared + index]):
+            stop = "" if follower else "".join(followed[shared : shared + index + 1])
+            return Ending(_landmark(followed, shared + index), stop)
         index = _last_word(own[:shared])
         return None if index is None else Ending(_landmark(own, index))
 

@@ -104,7 +104,7 @@ def _rendering(trace: Trace, messages: list[Message], replies: list[int], policy
 
 
 def _flags(trace: Trace, lost: set[int]) -> int:
-    return Flag.CONTROL_TOKENS.value * bool(trace.literals) + Flag.REASONING_DROPPED.value * bool(lost)
+    return Flag.CONTROL_TOKENS.value * trace.spells_control_token + Flag.REASONING_DROPPED.value * bool(lost)
 
 
 def _without_reasoning(message: Message) -> Message:

@@ -1,6 +1,8 @@
 """A conversation as a template takes it, and a copy in which every run of its text is marked."""
 
 import re
+from collections import Counter
+from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -40,7 +42,8 @@ def plain(message: Message) -> dict[str, Any]:
 class Marked:
     """Marked `messages` and `tools`. Run number `n` is `runs[n]`, and `gaps[i]` lie around message `i`'s content runs.
 
-    `literals` matches the control tokens to mark, if there are any. Without `calls`, tool calls get no runs.
+    `literals` matches the control tokens to mark, if there are any. Marks make equal texts differ, which some
+    templates notice; so `bare` may name `repeats` (requests that occur twice) and `calls` to be left without runs.
     """
 
     def __init__(
@@ -49,7 +52,7 @@ class Marked:
         tools: Any,
         guards: re.Pattern[str],
         literals: re.Pattern[str] | None,
-        calls: bool,
+        bare: Collection[str],
     ) -> None:
         self._guards = guards
         self.runs: list[Run] = []
@@ -57,15 +60,21 @@ class Marked:
         if literals is not None:
             messages, tools = _break_tokens(messages, literals), _break_tokens(tools, literals)
         self.tools = tools
-        self.messages = [self._message(index, dict(message), calls) for index, message in enumerate(messages)]
+        self._calls = "calls" not in bare
+        requests = Counter(m["content"] for m in messages if m["role"] == "user") if "repeats" in bare else {}
+        self._repeats = {("user", content) for content, count in requests.items() if count > 1}
+        self.messages = [self._message(index, dict(message)) for index, message in enumerate(messages)]
 
-    def _message(self, index: int, message: dict[str, Any], calls: bool) -> dict[str, Any]:
+    def _message(self, index: int, message: dict[str, Any]) -> dict[str, Any]:
+        if self._repeats and (message["role"], message["content"]) in self._repeats:
+            self.gaps.append([""])
+            return message
         if "reasoning_content" in message:
             message["reasoning_content"] = self._value(message["reasoning_content"], Run(index, "reasoning"))
         pieces = self._pieces(message["content"], Run(index, "content"))
         self.gaps.append(pieces[::2])
         message["content"] = "".join(pieces)
-        if calls and "tool_calls" in message:
+        if self._calls and "tool_calls" in message:
             message["tool_calls"] = [
                 call | {"function": self._value(call["function"], Run(index, "call"))} for call in message["tool_calls"]
             ]

@@ -83,13 +83,15 @@ class Replies:
                 and (position := text.rfind(opening.landmark.atom, cursor, first)) >= 0
             ):
                 return self._skip(opening.prompt, position + len(opening.landmark.atom), first)
-        if header := self._dialect.header:
-            atom = header.landmark.atom
-            position = text.find(atom, cursor, limit) if first is None else text.rfind(atom, cursor, first)
-            if position >= 0 and (first is not None or after_reply):
-                return self._skip(header.prompt, position + len(atom), first)
+        # No request comes before it, so look for the first part of the usual header that is there.
+        header = self._dialect.header
+        blank = len(text[cursor:limit]) - len(text[cursor:limit].lstrip())
+        for number, atom in enumerate(header):
+            end = cursor + blank + len(atom) if first is None else first
+            if atom.strip() and (position := text.rfind(atom, cursor, end)) >= 0 and (first is not None or after_reply):
+                return self._skip(header[number + 1 :], position + len(atom), first)
         if after_reply:
-            return cursor + len(text[cursor:first]) - len(text[cursor:first].lstrip()) if first is not None else cursor
+            return cursor if first is None else cursor + blank
         if first is None:
             raise Refused(_UNCLEAR.format("starts"))
         return first

@@ -44,7 +44,7 @@ class Shapes:
         self.tracer, self.policy = tracer, policy
         self.irregular = tracer.guards | tracer.control_tokens | {TAINT}  # what a text of a single run cannot hold
         self._guards, self._control_tokens = any_of(tracer.guards), any_of(tracer.control_tokens | {TAINT})
-        self._known: dict[Hashable, list[Layout] | None] = {}
+        self._known: dict[Hashable, list[Layout] | BadRow | None] = {}
 
     def render(self, conversation: Conversation) -> list[Rendering]:
         """As `render_examples`."""
@@ -57,7 +57,8 @@ class Shapes:
     def find(self, conversation: Conversation) -> tuple[list[Layout] | None, list[str]]:
         """A conversation's layouts, if it can use any, and its runs: each message's reasoning, then its content.
 
-        Templates take tools and calls apart, so conversations that have them do not share shapes.
+        Templates take tools and calls apart, so conversations that have them do not share shapes. Raises BadRow if all
+        conversations of the shape would.
         """
         if conversation.tools is not None or self.tracer.dialect.media:
             return None, []
@@ -78,7 +79,9 @@ class Shapes:
                 self._known.clear()
             messages = [Message(role, text, why, name=name, train=train) for role, text, why, name, train in shape]
             self._known[key] = self._learn(Conversation(messages), conversation, runs)
-        return self._known[key], runs
+        if isinstance(known := self._known[key], BadRow):
+            raise type(known)(*known.args)
+        return known, runs
 
     def _spells_control_token(self, conversation: Conversation) -> bool:
         search = self._control_tokens.search
@@ -91,18 +94,23 @@ class Shapes:
             pieces[index] = f"{TAINT}={len(runs) - 1}{_FRAGILE}"
         return "".join(pieces)
 
-    def _learn(self, shape: Conversation, sample: Conversation, runs: list[str]) -> list[Layout] | None:
-        """The shape's layouts, checked against the template's own rendering of `sample`, whose runs are `runs`."""
+    def _learn(self, shape: Conversation, sample: Conversation, runs: list[str]) -> list[Layout] | BadRow | None:
+        """The shape's layouts or its fault, checked against the rendering of `sample`, whose runs are `runs`."""
         seen = Reactions()
-        try:
-            examples = render_examples(self.tracer, shape, self.policy, seen)
-            if seen.opaque or not seen.guards <= self.tracer.guards or any(example.literals for example in examples):
-                return None
-            layouts = [layout for example in examples if (layout := _layout(example))]
-            expected = render_examples(self.tracer, sample, self.policy)
-        except BadRow:
+        examples = self._attempt(shape, seen)
+        if seen.opaque or not seen.guards <= self.tracer.guards:
             return None
+        expected = self._attempt(sample, None)
+        if isinstance(examples, BadRow):
+            return examples if repr(examples) == repr(expected) else None
+        layouts = [layout for example in examples if (layout := _layout(example))]
         return layouts if [layout.fill(runs) for layout in layouts] == expected else None
+
+    def _attempt(self, conversation: Conversation, reactions: Reactions | None) -> list[Rendering] | BadRow:
+        try:
+            return render_examples(self.tracer, conversation, self.policy, reactions)
+        except BadRow as error:
+            return error.with_traceback(None)
 
 
 def _layout(example: Rendering) -> Layout | None:
@@ -110,7 +118,7 @@ def _layout(example: Rendering) -> Layout | None:
     cuts = []
     for start, end in itertools.pairwise([0, *example.edges, len(example.text)]):
         for index, piece in enumerate(_SLOT.split(example.text[start:end])):
-            if TAINT in piece:
+            if TAINT in piece or example.literals:
                 return None
             if piece:
                 pieces.append(int(piece) if index % 2 else piece)

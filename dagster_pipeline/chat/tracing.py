@@ -12,7 +12,8 @@ from dagster_pipeline.chat.template import Refused
 from dagster_pipeline.chat.watching import Reactions
 from dagster_pipeline.records import Message
 
-_ATTEMPTS = 4  # a template may look for a string only after it has found another
+_SEARCHES = 4  # a template may look for a string only after it has found another
+_BARE = ((), ("repeats",), ("calls",))
 _DROP = "the chat template leaves out {}; to train without, add `{}` to `tokenize.drop`"
 
 
@@ -27,15 +28,19 @@ class Trace(NamedTuple):
     text: str
     spans: dict[int, list[Span]]
     stop: str
+    spells_control_token: bool
     literals: list[int]
     forgotten: set[int]
 
 
 class Tracer:
-    """Traces with two renderings: the real one, and a marked one that must give the same text."""
+    """Traces with two renderings: the real one, and a marked one that must give the same text.
 
-    def __init__(self, dialect: Dialect, control_tokens: frozenset[str]) -> None:
-        self.dialect = dialect
+    With `parse`, the control tokens that a conversation spells are counted and otherwise left alone.
+    """
+
+    def __init__(self, dialect: Dialect, control_tokens: frozenset[str], parse: bool = False) -> None:
+        self.dialect, self._parse = dialect, parse
         # A token that the template looks for in messages belongs there, unless it frames turns.
         self.control_tokens = control_tokens - (dialect.guards - dialect.markup)
         self.guards = dialect.guards | MEDIA_MARKERS if dialect.media else dialect.guards
@@ -48,17 +53,20 @@ class Tracer:
         text = self.dialect.render(messages, tools, prompt, reactions)
         if tools:
             self._check_tools(messages, tools, text)
-        marks, found = self._follow(messages, tools, prompt, text)
+        spelled = spells([messages, tools], self._spelled)
+        marks, found = self._follow(messages, tools, prompt, text, spelled and not self._parse)
         forgotten = _check_runs(conversation.messages, marks, found)
         replies = Replies(self.dialect, marks, found, reactions)
-        return Trace(found.text, replies.spans, replies.stop, found.literals, forgotten)
+        return Trace(found.text, replies.spans, replies.stop, spelled, found.literals, forgotten)
 
-    def _follow(self, messages: list[dict[str, Any]], tools: Any, prompt: bool, text: str) -> tuple[Marked, Unmarked]:
+    def _follow(
+        self, messages: list[dict[str, Any]], tools: Any, prompt: bool, text: str, literal: bool
+    ) -> tuple[Marked, Unmarked]:
         """Mark the conversation so that the marks change nothing but themselves, and lose none that can be kept."""
-        literals = self._spelled if spells([messages, tools], self._spelled) else None
-        guards, calls = self.guards, True
-        for attempt in range(1, _ATTEMPTS + 1):
-            marks = Marked(messages, tools, any_of(guards), literals, calls)
+        literals = self._spelled if literal else None
+        guards, searches, concessions = self.guards, 0, 0
+        while concessions < len(_BARE):
+            marks = Marked(messages, tools, any_of(guards), literals, _BARE[concessions])
             found = Unmarked(self.dialect.render(marks.messages, marks.tools, prompt))
             faithful = found.text == text
             if faithful and len(found.halves) == len(found.places):  # else an unknown guard may have cut a run in two
@@ -66,14 +74,12 @@ class Tracer:
             seen = Reactions()
             self.dialect.render(marks.messages, marks.tools, prompt, seen)
             more = frozenset(guard for guard in seen.guards - guards if spells(messages, any_of(frozenset([guard]))))
-            if more and attempt < _ATTEMPTS:
-                guards |= more
+            if more and searches < _SEARCHES:
+                guards, searches = guards | more, searches + 1
             elif faithful or found.literals:  # a control token that is text must not sway the template either
                 return marks, found
-            elif calls and any("tool_calls" in message for message in messages):
-                calls = False  # the template goes by a call's name or values
             else:
-                break
+                concessions += 1
         raise Refused("the chat template rewrites its text so that the replies cannot be told from the rest")
 
     def _check_tools(self, messages: list[dict[str, Any]], tools: list[Any], text: str) -> None:

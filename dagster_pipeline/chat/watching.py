@@ -6,6 +6,7 @@ those strings and have no whitespace at their edges. One watched rendering so st
 
 import functools
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from jinja2.visitor import NodeTransformer
 from dagster_pipeline.chat.marks import TAINT
 from dagster_pipeline.chat.sandbox import Sandbox
 
+_RUN = re.compile(rf"{TAINT}(?:=[^;]*;|\d+_.*?{TAINT}\d+_)", re.DOTALL)  # a placeholder, or a marked run
 _SEARCHES = {"startswith", "endswith", "split", "rsplit", "partition", "rpartition", "replace"}
 _SEARCHES |= {"removeprefix", "removesuffix"}
 _TRIMS = {"strip", "lstrip", "rstrip", "trim"}
@@ -46,12 +48,17 @@ class Reactions:
     guards: set[str] = field(default_factory=set)
     opaque: bool = False
 
-    def look_for(self, needles: Any) -> None:
+    def look_for(self, needles: Any, text: str = "") -> None:
+        """Note a search of `text`. Where the template's own part of it could begin or end a match, note the rest too."""
+        literals = _RUN.split(text)
         for needle in needles if isinstance(needles, (tuple, list, dict)) else [needles]:
             if _tainted(needle):
                 self.opaque = True
             elif isinstance(needle, str) and needle:
-                self.guards.add(needle.strip() or needle)
+                cuts = [(needle[:index], needle[index:]) for index in range(1, len(needle))]
+                rests = [tail for head, tail in cuts for before in literals[:-1] if before.endswith(head)]
+                rests += [head for head, tail in cuts for after in literals[1:] if after.startswith(tail)]
+                self.guards |= {needle.strip() or needle, *filter(None, map(str.strip, rests))}
 
 
 class WatchedTemplate(Sandbox):
@@ -70,7 +77,7 @@ class WatchedTemplate(Sandbox):
         return self._template.render(variables)
 
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
-        if not isinstance(function, Macro | type):
+        if not isinstance(function, Macro | type) and function is not self.globals["dict"]:
             given = [value for name, value in options.items() if name not in ("_loop_vars", "_block_vars")]
             self._note(getattr(function, "__name__", ""), getattr(function, "__self__", None), [*args, *given])
         return super().call(context, function, *args, **options)
@@ -104,22 +111,22 @@ class WatchedTemplate(Sandbox):
         elif name in _TRIMS:
             self._seen.look_for([char for chars in args for char in chars or "" if not char.isspace()])
         elif name in _SEARCHES and args and args[0] and (len(args) == 1 or not name.endswith("with")):
-            self._seen.look_for(args[0])
+            self._seen.look_for(args[0], subject)
         else:
             self._seen.opaque = True
 
     def _note_comparison(self, name: str, left: Any, right: Any) -> None:
         if name == "in" and not _tainted(left):
             if _tainted(right) and not isinstance(right, dict):
-                self._seen.look_for(left)
+                self._seen.look_for(left, right if isinstance(right, str) else "")
         elif _tainted(left) and _tainted(right):
             self._seen.opaque |= left is not right
         elif _tainted(left) or _tainted(right):
             text, other = (left, right) if _tainted(left) else (right, left)
             if isinstance(text, str) and not (name == "in" and isinstance(other, str)):
-                self._seen.look_for(other)
+                self._seen.look_for(other, text)
             else:
-                self._seen.opaque |= bool(other) and type(other) is type(text)
+                self._seen.opaque |= bool(other) and (name == "in" or type(other) is type(text))
 
 
 class _Instrument(NodeTransformer):

@@ -1,7 +1,6 @@
 """Encoding many texts: by a fast library where that gives the reference's ids, and by the reference otherwise."""
 
 import itertools
-import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,10 +11,11 @@ from numpy.typing import NDArray
 
 from dagster_pipeline.examples import Ragged, id_dtype, offsets_of
 from dagster_pipeline.tokenizer.facts import Facts
-from dagster_pipeline.tokenizer.fast import SPACE_MARK, Description, FastEncoder, load_fast
+from dagster_pipeline.tokenizer.fast import Description, FastEncoder, load_fast
+from dagster_pipeline.tokenizer.placing import Placer
 from dagster_pipeline.tokenizer.reference import Reference
 
-_WORTH_LOADING = 100_000  # characters; the reference encodes fewer before a fast library has loaded
+_LOADING_COST = 0.1  # in characters that the reference encodes meanwhile, for each byte of tokenizer.json
 _TEXTS_AT_ONCE = 128
 _SAMPLES, _SAMPLE_CHARACTERS = 3, 400
 
@@ -44,7 +44,7 @@ class Engine:
     def encode(self, texts: list[str]) -> Ragged:
         """With no special tokens added. A few texts of each call are checked against the reference."""
         self._characters_seen += sum(map(len, texts))
-        if texts and self._characters_seen >= _WORTH_LOADING and self._fast is not None:
+        if texts and self._characters_seen >= _LOADING_COST * len(self._content or b"") and self._fast is not None:
             samples = [text[-_SAMPLE_CHARACTERS:] for text in texts[:: -(-len(texts) // _SAMPLES)]]
             if all(map(np.array_equal, self._encode_fast(samples), self._encode_slowly(samples))):
                 starts = range(0, len(texts), _TEXTS_AT_ONCE)
@@ -53,39 +53,17 @@ class Engine:
         return self._encode_slowly(texts)
 
     def encode_spans(self, texts: list[str], sizes: NDArray[np.int64], edges: Ragged) -> tuple[Ragged, Ragged]:
-        """The ids, and for each span of `edges` the tokens that overlap it. `sizes` and `edges` count UTF-8 bytes.
-
-        Tokens are placed by adding up their sizes, in the texts that they spell exactly; the reference places the rest.
-        """
+        """The ids, and for each span of `edges` the tokens that overlap it. `sizes` and `edges` count UTF-8 bytes."""
         ids = self.encode(texts)
-        spans = np.zeros(len(edges.values), np.int32)
-        unplaced: Iterable[int] = range(len(texts))
-        if len(spans) and len(ids.values) and self._token_sizes is not None:
-            positions = np.zeros(len(ids.values) + 1, np.uint32 if sizes.sum() < 1 << 31 else np.int64)
-            np.cumsum(self._token_sizes.take(ids.values), dtype=positions.dtype, out=positions[1:])
-            bounds = positions[ids.offsets].astype(np.int64)
-            targets = (edges.values + np.repeat(bounds[:-1], edges.lengths)).astype(positions.dtype)
-            spans[::2] = np.searchsorted(positions, targets[::2], "right") - 1
-            spans[1::2] = np.searchsorted(positions, targets[1::2], "left")
-            spans -= np.repeat(ids.offsets[:-1], edges.lengths)
-            unplaced = np.flatnonzero((np.diff(bounds) != sizes) | self._may_shift(texts)).tolist()
+        spans, unplaced = np.zeros(len(edges.values), np.int32), list(range(len(texts)))
+        if len(spans) and self._placer is not None:
+            spans, unplaced = self._placer.place(texts, sizes, edges, ids)
         for row in unplaced:
             if (here := slice(*edges.offsets[row : row + 2])).start < here.stop:
                 data = texts[row].encode()
                 lengths = (len(data[a:b].decode()) for a, b in itertools.pairwise([0, *edges.values[here]]))
                 spans[here] = self.reference.locate(texts[row], list(itertools.accumulate(lengths)), ())[1]
         return ids, Ragged(spans, edges.offsets)
-
-    def _may_shift(self, texts: list[str]) -> NDArray[np.bool_]:
-        """The texts that may grow in one place and shrink in another, so that equal total sizes prove nothing."""
-        result = np.zeros(len(texts), bool)
-        if self._description is not None and {"type": "NFC"} in self._description.normalizers:
-            result |= ~np.array([unicodedata.is_normalized("NFC", text) for text in texts])
-        if self._description is not None and self._description.adds_spaces:
-            strips = [token.content for token in self._description.added_tokens if token.lstrip or token.rstrip]
-            for shrinking in (SPACE_MARK, *strips):
-                result |= np.array([shrinking in text for text in texts])
-        return result
 
     def _encode_fast(self, texts: list[str]) -> Ragged:
         assert self._fast is not None
@@ -108,5 +86,6 @@ class Engine:
         return load_fast(self._content, self._description) if self._content and self._description else None
 
     @cached_property
-    def _token_sizes(self) -> NDArray[Any] | None:
-        return None if self._description is None else self._description.token_sizes(self._facts.vocabulary_size)
+    def _placer(self) -> Placer | None:
+        sizes = self._description.token_sizes(self._facts.vocabulary_size) if self._description else None
+        return Placer(self._description, sizes) if self._description and sizes is not None else None

@@ -69,13 +69,10 @@ class Description(msgspec.Struct):
             for step in self._pre_tokenizers
         )
 
-    @property
-    def removes_text(self) -> bool:
-        return any(step.get("behavior") == "Removed" for step in self._pre_tokenizers)
-
     def token_sizes(self, vocabulary_size: int) -> NDArray[Any] | None:
         """How many bytes of text each id stands for, where the kind of tokenizer tells."""
-        if self.removes_text or not (self.is_byte_level or self.is_sentencepiece):
+        removes_text = any(step.get("behavior") == "Removed" for step in self._pre_tokenizers)
+        if removes_text or not (self.is_sentencepiece or (self.is_byte_level and not self.adds_spaces)):
             return None
         vocabulary = msgspec.json.decode(self.model.vocab, type=dict[str, int])
         sizes = np.zeros(vocabulary_size, np.int64)
@@ -84,7 +81,10 @@ class Description(msgspec.Struct):
             sizes[ids] = np.fromiter(map(len, vocabulary), np.int64, len(ids))
         else:
             sizes[ids] = [len(token.replace(SPACE_MARK, " ").encode()) for token in vocabulary]
-            sizes[[vocabulary[name] for byte in range(256) if (name := f"<0x{byte:02X}>") in vocabulary]] = 1
+            byte_ids = [vocabulary.get(f"<0x{byte:02X}>", -1) for byte in range(256)]
+            if min(byte_ids[0x80:]) < 0:  # some characters would become <unk>
+                return None
+            sizes[[number for number in byte_ids if number >= 0]] = 1
         for token in self.added_tokens:
             sizes[token.id] = len(token.content.encode())
         return sizes.astype(np.min_scalar_type(sizes.max()))

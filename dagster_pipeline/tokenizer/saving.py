@@ -58,7 +58,7 @@ def save(
 
 
 def _load(name: str, revision: str | None, trust_remote_code: bool, base: str) -> tuple[Any, dict[str, bytes]]:
-    """A model's tokenizer, and its processor's files. These are copied, as many processors cannot load without torch."""
+    """A model's tokenizer, and its processor's files. These are copied, as many processors need torch to load."""
     from transformers import AutoTokenizer
 
     path = local_path(name, base)

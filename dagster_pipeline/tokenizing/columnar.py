@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from dagster_pipeline.chat.dialect import MEDIA_MARKERS
 from dagster_pipeline.chat.shapes import Layout
+from dagster_pipeline.errors import BadRow
 from dagster_pipeline.examples import Ragged, offsets_of
 from dagster_pipeline.records import Record
 from dagster_pipeline.tokenizing.drafts import draft_table
@@ -54,7 +55,11 @@ def draft_plain_rows(shard: Shard) -> tuple[list[pa.Table], list[int]]:
     blocks, others = [], []
     for shape, rows in _by_shape(records, codes, bounds, paired).items():
         plain = max(shape, default=_IRREGULAR) < _IRREGULAR
-        found = _layouts(shard, rows[0]) if plain else None
+        try:
+            found = _layouts(shard, rows[0]) if plain else None
+        except BadRow as error:
+            shard.reject_for(rows, error)
+            continue
         if found is None:
             others += rows
             continue

@@ -1,7 +1,7 @@
 """Drafts: examples that are encoded, but not yet fitted to the length limit or joined into pairs.
 
-A draft table has `record`, `part` (which of the record's examples; in a pair 0 is chosen and 1 rejected), `flags`, `ids`
-and `spans`. See `dagster_pipeline.examples` for their meaning.
+A draft table has `record`, `flags`, `ids` and `spans` as `dagster_pipeline.examples` describes them, and `part`: which
+of the record's examples it is. In a pair, 0 is the chosen side and 1 the rejected.
 """
 
 import itertools

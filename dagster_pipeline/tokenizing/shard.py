@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -14,6 +15,7 @@ from dagster_pipeline.chat.shapes import Shapes
 from dagster_pipeline.chat.template import ChatTemplate, Refused
 from dagster_pipeline.chat.tracing import Tracer
 from dagster_pipeline.errors import BadRow
+from dagster_pipeline.formats.table import table_records
 from dagster_pipeline.records import Record
 from dagster_pipeline.rejects import Kind, Reject, excerpt
 from dagster_pipeline.tokenizer.loaded import Tokenizer
@@ -21,7 +23,15 @@ from dagster_pipeline.tokenizing.drafts import Draft, encode_drafts
 from dagster_pipeline.tokenizing.media import check_placeholders, expand
 from dagster_pipeline.tokenizing.options import Options
 
-_READ = ("messages", "rejected", "tools", "template_args", "media")
+
+class _Setup(NamedTuple):
+    """What rendering depends on, so that a worker keeps what it has learned of a template from shard to shard."""
+
+    template: ChatTemplate
+    args: bytes
+    date: datetime.date
+    control_tokens: frozenset[str]
+    parse: bool
 
 
 class Shard:
@@ -37,21 +47,18 @@ class Shard:
             self.policy = Policy(
                 None if options.stage == "ppo" else "last_turn", "whole", drop, settings.default_system
             )
-        self._args = msgspec.json.encode(settings.template_args)
-        self._control_tokens = frozenset(tokenizer.facts.control_tokens)
+        args, tokens = msgspec.json.encode(settings.template_args), frozenset(tokenizer.facts.control_tokens)
+        self._setup = _Setup(tokenizer.template, args, options.date, tokens, settings.control_tokens == "parse")
         self._decoded: dict[int, Record] = {}
 
     def decode(self, rows: Iterable[int]) -> list[Record]:
         rows = list(rows)
         if new := sorted(set(rows) - self._decoded.keys()):
-            filled = [name for name in _READ if self.records[name].null_count < len(self.records)]
-            values = self.records.select(filled).take(new).to_pylist()
-            self._decoded.update(zip(new, msgspec.convert(values, list[Record]), strict=True))
+            self._decoded.update(zip(new, table_records(self.records.take(new)), strict=True))
         return [self._decoded[row] for row in rows]
 
     def shapes(self, record: Record, policy: Policy | None = None) -> Shapes:
-        args = (self._args, record.template_args)
-        tracer = _tracer(self.tokenizer.template, self._control_tokens, args, self.options.date, bool(record.media))
+        tracer = _tracer(self._setup, record.template_args, bool(record.media))
         return _shapes(tracer, policy or self.policy)
 
     def render(self, record: Record, conversation: Conversation, policy: Policy | None = None) -> list[Rendering]:
@@ -59,8 +66,6 @@ class Shard:
         if record.media or self.tokenizer.facts.has_processor:
             check_placeholders(conversation, record.media or [], self.tokenizer)
         examples = self.shapes(record, policy).render(conversation)
-        if self.options.settings.control_tokens == "parse":
-            examples = [example._replace(literals=()) for example in examples]
         if not record.media:
             return examples
         for example in examples:  # each one gets all of the row's media paths in the output
@@ -76,7 +81,7 @@ class Shard:
             try:
                 examples = [example for side in sides(record) for example in self.render(record, side)]
             except BadRow as error:
-                self.reject_for(row, error)
+                self.reject_for([row], error)
             else:
                 drafts += [Draft(row, part, example) for part, example in enumerate(examples)]
         return self.encode(drafts)
@@ -84,16 +89,16 @@ class Shard:
     def encode(self, drafts: Sequence[Draft]) -> pa.Table:
         table, failures = encode_drafts(drafts, self.tokenizer.engine)
         for row, error in failures.items():
-            self.reject_for(row, error)
+            self.reject_for([row], error)
         return table
 
     def reject(self, rows: Iterable[int], kind: Kind, reason: str) -> None:
         for row in rows:
             self.reasons.setdefault(int(row), (kind, reason))
 
-    def reject_for(self, row: int, error: BadRow) -> None:
+    def reject_for(self, rows: Iterable[int], error: BadRow) -> None:
         kinds: dict[type, Kind] = {Refused: "refused", Unusable: "unusable"}
-        self.reject([row], kinds.get(type(error), "malformed"), str(error))
+        self.reject(rows, kinds.get(type(error), "malformed"), str(error))
 
     def rejects(self) -> list[Reject]:
         rows = sorted(self.reasons)
@@ -108,16 +113,9 @@ def sides(record: Record) -> list[Conversation]:
 
 
 @lru_cache(maxsize=64)
-def _tracer(
-    template: ChatTemplate,
-    control_tokens: frozenset[str],
-    args: tuple[bytes, str | None],
-    date: datetime.date,
-    media: bool,
-) -> Tracer:
-    """`args` are the settings' template arguments and the row's, as JSON."""
-    merged = msgspec.json.decode(args[0]) | msgspec.json.decode(args[1] or "{}")
-    return Tracer(Dialect(template, merged, date, media), control_tokens)
+def _tracer(setup: _Setup, row_args: str | None, media: bool) -> Tracer:
+    args = msgspec.json.decode(setup.args) | msgspec.json.decode(row_args or "{}")
+    return Tracer(Dialect(setup.template, args, setup.date, media), setup.control_tokens, setup.parse)
 
 
 @lru_cache(maxsize=64)
