@@ -1,4 +1,4 @@
-"""What an asset's page shows. Users' text goes into table cells or code blocks, where it stays text."""
+"""What an asset's page shows. Users' text goes into code blocks, where it stays text."""
 
 import re
 from typing import Any
@@ -27,7 +27,8 @@ def step_metadata(run: Run, step: Step, facts: dict[str, Any]) -> dict[str, Any]
     metadata |= {"shards_built": len(work.built), "shards_cached": work.cached}
     if "schema" in facts:
         columns = [dg.TableColumn(printable(name), printable(kind)) for name, kind in facts["schema"]]
-        metadata |= {"dagster/column_schema": dg.TableSchema(columns), "preview": _table(facts["preview"])}
+        rows = [as_code("\n".join(f"{name}: {text}" for name, text in row.items())) for row in facts["preview"]]
+        metadata |= {"dagster/column_schema": dg.TableSchema(columns), "preview": dg.MetadataValue.md("\n".join(rows))}
     if "lengths" in facts:
         unit = f"characters, in up to {ROWS_MEASURED:,} first rows" if step.name in TEXT_STAGES else "tokens"
         metadata["length_histogram"] = dg.MetadataValue.md(as_code(_bars(facts["lengths"], unit)))
@@ -42,10 +43,10 @@ def output_metadata(output: Folder, manifest: Manifest) -> dict[str, Any]:
         metadata["pack_fill"] = round(manifest["pack_fill"], 4)
     return metadata | {
         "rejected_rows": sum(source["rejected"] for source in manifest["sources"].values()),
-        "splits": _table([{"split": name} | counts for name, counts in splits.items()]),
-        "sources": _table([{"source": name} | counts for name, counts in manifest["sources"].items()]),
         "dagster/uri": root,
         "report": dg.MetadataValue.path(f"{root}/{manifest['prefix']}{REPORT}"),
+        "splits": _table([{"split": name} | counts for name, counts in splits.items()]),
+        "sources": _table([{"source": name} | counts for name, counts in manifest["sources"].items()]),
     }
 
 
@@ -56,9 +57,8 @@ def as_code(text: str) -> str:
 
 
 def _table(rows: list[dict[str, Any]]) -> dg.MetadataValue[Any]:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    records = [dg.TableRecord({printable(name): printable(str(row.get(name, ""))) for name in names}) for row in rows]
-    return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(printable(name)) for name in names]))
+    columns = [dg.TableColumn(name, "int" if isinstance(value, int) else "string") for name, value in rows[0].items()]
+    return dg.MetadataValue.table(list(map(dg.TableRecord, rows)), dg.TableSchema(columns))
 
 
 def _bars(lengths: dict[str, Any], unit: str) -> str:

@@ -49,9 +49,7 @@ def _events(pipeline: Pipeline, manifest: Manifest) -> Iterator[dg.AssetMaterial
     """
     built = recipe_of(manifest, pipeline.recipe)
     versions, data_version = code_versions(built) if built else {}, digest_json(manifest)
-    for step in steps(pipeline.recipe):
-        if step.source and step.source not in manifest["sources"]:
-            continue
+    for step in steps(built or pipeline.recipe):
         tags = {CODE_VERSION_TAG: versions.get(step.id, "unknown"), _DATA_VERSION_TAG: data_version}
         for parent in ("/".join(pipeline.key(parent)) for parent in step.parents):
             tags[f"dagster/input_data_version/{parent}"] = data_version
@@ -67,4 +65,5 @@ def _metadata(pipeline: Pipeline, step: Step, manifest: Manifest) -> dict[str, A
     if step.id == EXPORT:
         output = pipeline.recipe.output
         return output_metadata(open_folder(output.path, pipeline.recipe.base, output.storage_options), manifest)
-    return {ROW_COUNT: manifest["sources"][step.source]["read"]} if step.name == "load" else {}
+    source = manifest["sources"].get(step.source)
+    return {ROW_COUNT: source["read"]} if source and step.name == "load" else {}

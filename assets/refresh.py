@@ -5,7 +5,7 @@ import dagster as dg
 from dagster_pipeline.cli.terminal import printable
 from dagster_pipeline.errors import RecipeError, TokenloomError
 from dagster_pipeline.serving.pipelines import Pipeline
-from dagster_pipeline.serving.watching import has_remote_source, sources_stamp
+from dagster_pipeline.serving.watching import cache_in_use, has_remote_source, sources_stamp
 
 from .outside import outside_builds_sensor
 
@@ -28,6 +28,7 @@ def refreshers(pipeline: Pipeline, assets: list[dg.AssetsDefinition]) -> dg.Defi
                 cron_schedule=refresh.cron,
                 execution_timezone="UTC",
                 run_config=_WHEN_QUIET,
+                should_execute=lambda context: not _has_backlog(pipeline, job.name, context.instance),
                 default_status=dg.DefaultScheduleStatus.RUNNING,
             )
         except dg.DagsterInvalidDefinitionError:
@@ -47,6 +48,12 @@ def refreshers(pipeline: Pipeline, assets: list[dg.AssetsDefinition]) -> dg.Defi
 
         sensors.append(on_change)
     return dg.Definitions(jobs=[job], schedules=schedules, sensors=sensors)
+
+
+def _has_backlog(pipeline: Pipeline, job: str, instance: dg.DagsterInstance) -> bool:
+    """Whether a run already waits behind another. A killed run stays started for good, so the cache must agree."""
+    started = instance.get_runs_count(dg.RunsFilter(job_name=job, statuses=[dg.DagsterRunStatus.STARTED]))
+    return started > 1 and cache_in_use(pipeline.recipe)
 
 
 def _on_change(pipeline: Pipeline, context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:

@@ -24,8 +24,8 @@ from .metadata import as_code, output_metadata, step_metadata
 CODE_VERSION_TAG = "dagster/code_version"
 
 _DESCRIPTIONS = {
-    "load": "Raw rows of `{source}`",
-    "align": "Records of `{source}`",
+    "load": "Raw rows, after `limit` and `transforms`",
+    "align": "Rows of any format as records",
     "merge": "All sources, without duplicates if asked",
     "group": "Rows tied or reduced by key",
     "tokenize": "Ids and loss masks",
@@ -57,7 +57,7 @@ def _asset(pipeline: Pipeline, declared: Step, version: str, number: int, positi
     spec = dg.AssetSpec(
         key,
         deps=[dg.AssetKey(pipeline.key(parent)) for parent in declared.parents],
-        description=_DESCRIPTIONS[declared.name].format(source=declared.source),
+        description=_DESCRIPTIONS[declared.name],
         group_name=pipeline.name,
         code_version=version,
         kinds={_KINDS.get(declared.name, "polars")},

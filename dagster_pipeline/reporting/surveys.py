@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 _MOST_BINS = 64
-_ROWS_DRAWN = 16
+_ROWS_DRAWN = 20
 _REASONS, _EXAMPLES_OF_A_REASON = 12, 3
 
 

@@ -20,7 +20,7 @@ Connect = Callable[[], AbstractContextManager[Any]]  # as `database.connect`, wh
 
 TEXT_STAGES = ("load", "align", "merge", "group")
 ROWS_MEASURED = 1000
-_ROWS_SHOWN, _CHARACTERS_SHOWN = 3, 600
+_ROWS_SHOWN, _CHARACTERS_SHOWN = 3, 1500
 
 
 class Glimpse(Task, frozen=True):
@@ -54,7 +54,7 @@ class Glimpse(Task, frozen=True):
             return Unit({}, facts)
         frame = parts[0]().head(ROWS_MEASURED if is_text else _ROWS_SHOWN)
         with self.connect.value() as database:
-            relation = database.from_arrow(frame.clear())
+            relation = database.from_arrow(frame.clear().drop(["split"] * (step.name == "export")))
             facts["schema"] = list(zip(relation.columns, map(str, relation.types), strict=True))
         rows = [_present(row) for row in frame.to_dicts()]
         if is_text:

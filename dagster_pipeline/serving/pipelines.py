@@ -29,13 +29,16 @@ class Pipeline:
     recipe: Recipe
 
     def key(self, step: StepId) -> list[str]:
-        stage, source = step
-        return [self.name, stage] if source is None else [self.name, source, stage]
+        """The graph labels an asset by the last part alone, so that part names both stage and source."""
+        return [self.name, "_".join(filter(None, step))]
 
 
-def load_pipelines(recipes: Iterable[RecipeLike]) -> dict[str, Pipeline | TokenloomError]:
+Pipelines = dict[str, Pipeline | TokenloomError]
+
+
+def load_pipelines(recipes: Iterable[RecipeLike]) -> Pipelines:
     """Each recipe by a name of its own, or what is wrong with it. A file that is given twice counts once."""
-    found: dict[str, Pipeline | TokenloomError] = {}
+    found: Pipelines = {}
     origins: list[RecipeLike] = []
     outputs: dict[str, str] = {}
     for origin in map(absolute, recipes):

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from dagster_pipeline.cli.terminal import say
 from dagster_pipeline.errors import RecipeError, TokenloomError
-from dagster_pipeline.serving.pipelines import RECIPES_VARIABLE, Pipeline, load_pipelines
+from dagster_pipeline.serving.pipelines import RECIPES_VARIABLE, Pipeline, Pipelines, code_versions, load_pipelines
 
 _HOST = "127.0.0.1"
 _LOCATION = "tokenloom"
@@ -37,23 +37,21 @@ def serve(recipes: list[str], port: int) -> None:
     paths = [Path(os.path.abspath(recipe)) for recipe in recipes]
     seen = _contents(paths)
     pipelines = load_pipelines(paths)
-    if not (working := [name for name, pipeline in pipelines.items() if isinstance(pipeline, Pipeline)]):
+    if not any(isinstance(pipeline, Pipeline) for pipeline in pipelines.values()):
         raise RecipeError("\n".join(map(str, pipelines.values())))
-    _report_broken(paths)
     _require_free(port)
     home = Path(os.path.abspath(os.environ.get("DAGSTER_HOME") or _own_home(next(filter(Path.is_file, paths)))))
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
-    say("Starting Dagster ...", dim=True)
     with contextlib.suppress(KeyboardInterrupt), _instance(home), _dagster(paths, port, home) as process:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        say("Starting Dagster ...", dim=True)
         is_up = False
         while process.poll() is None:
             if not is_up and (is_up := _ask(port, "{ version }")):
-                say(f"Open http://{_HOST}:{port}/asset-groups to see {', '.join(working)}. Ctrl-C stops.", fg="green")
+                _announce({}, pipelines, port)
+                say("Recipes are reloaded when they change. Ctrl-C stops.", dim=True)
             if is_up and (current := _contents(paths)) != seen and _ask(port, _RELOAD):
-                seen = current
-                _report_broken(paths)
-                say("A recipe changed: reloaded.")
+                seen, before, pipelines = current, pipelines, load_pipelines(paths)
+                _announce(before, pipelines, port)
             time.sleep(_POLL_SECONDS)
         raise TokenloomError(f"Dagster stopped by itself. Its log is {home / 'tokenloom-ui.log'}.")
 
@@ -67,10 +65,18 @@ def _contents(paths: list[Path]) -> list[bytes | None]:
     return list(map(content, paths))
 
 
-def _report_broken(paths: list[Path]) -> None:
-    for name, pipeline in load_pipelines(paths).items():
+def _announce(before: Pipelines, now: Pipelines, port: int) -> None:
+    """Say where each new recipe is, what an edit reaches, and what is wrong with a broken one."""
+    for name, pipeline in now.items():
+        earlier = before.get(name)
         if isinstance(pipeline, TokenloomError):
-            say(f"'{name}' is left out until it is fixed. {pipeline}", err=True, fg="yellow")
+            say(f"{name}: left out until it is fixed. {pipeline}", err=True, fg="yellow")
+        elif not isinstance(earlier, Pipeline):
+            say(f"{name}: http://{_HOST}:{port}/locations/{_LOCATION}/asset-groups/{name}", fg="green")
+        elif pipeline != earlier:
+            old, new = code_versions(earlier.recipe), code_versions(pipeline.recipe)
+            reached = [pipeline.key(step)[-1] for step in new if new[step] != old.get(step)]
+            say(f"{name}: reloaded. The edit reaches {', '.join(reached) or 'no asset'}.")
 
 
 def _require_free(port: int) -> None:

@@ -1,11 +1,11 @@
 """Noticing that a recipe's sources changed, or that its output did, without reading any data."""
 
-import time
+from time import sleep
 
 import msgspec
 
 from dagster_pipeline.accounting.manifest import Manifest
-from dagster_pipeline.execution.run import Run
+from dagster_pipeline.execution.run import Run, open_store
 from dagster_pipeline.hashing import digest_json
 from dagster_pipeline.locations import is_url
 from dagster_pipeline.publishing.ownership import read_manifest
@@ -28,15 +28,18 @@ def wait_until_quiet(recipe: Recipe, seconds: float) -> None:
     """Return once two listings, `seconds` apart, are equal: until then a file may still be being copied."""
     before, now = None, sources_stamp(recipe)
     while before != now:
-        time.sleep(seconds)
+        sleep(seconds)
         before, now = now, sources_stamp(recipe)
 
 
 def finished_build(recipe: Recipe) -> Manifest | None:
     """The manifest in the recipe's output; None if there is none, or while a build that may have written it runs."""
-    run = Run(recipe, None)
-    manifest = read_manifest(run.output)
-    return None if manifest is None or running_since(run.store) else manifest
+    manifest = read_manifest(Run(recipe, None).output)
+    return None if manifest is None or cache_in_use(recipe) else manifest
+
+
+def cache_in_use(recipe: Recipe) -> bool:
+    return running_since(open_store(recipe)) is not None
 
 
 def recipe_of(manifest: Manifest, current: Recipe) -> Recipe | None:
