@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dagster_pipeline.execution.tasks import Task
-from dagster_pipeline.storage.store import Store, Unit
+from dagster_pipeline.hashing import digest_json
+from dagster_pipeline.storage.store import Blob, Store, Unit
 
 _EXTENSIONS = {"parquet": "parquet", "trl": "parquet", "axolotl": "parquet", "jsonl": "jsonl", "llamafactory": "arrow"}
 _SHOWN = ("tokenloom", "splits", "sources", "tokenizer", "recipe")
@@ -14,24 +15,29 @@ _SHOWN = ("tokenloom", "splits", "sources", "tokenizer", "recipe")
 
 class WriteCard(Task, frozen=True):
     manifest: dict[str, Any]
+    content: str
 
     @classmethod
-    def of(cls, manifest: dict[str, Any]) -> "WriteCard":
-        return cls({key: manifest[key] for key in _SHOWN})
+    def of(cls, manifest: dict[str, Any], files: dict[str, Blob]) -> "WriteCard":
+        return cls({key: manifest[key] for key in _SHOWN}, digest_json(files))
 
     def run(self, store: Store) -> Unit:
-        return Unit({"card": store.put(card(self.manifest).encode(), "md")})
+        return Unit({"card": store.put(card(self.manifest, self.content).encode(), "md")})
 
 
-def card(manifest: dict[str, Any]) -> str:
-    """Whatever a user wrote stands in a code span or block, so it is never read as Markdown or HTML."""
+def card(manifest: dict[str, Any], content: str) -> str:
+    """Whatever a user wrote stands in a code span or block, so it is never read as Markdown or HTML.
+
+    `content` is a hash of the data files. `datasets` keys its cache by the folder's name and the front matter, not by
+    the files, so without it there a rebuilt output would load as its first version.
+    """
     import yaml
 
     recipe, tokenizer = manifest["recipe"], manifest["tokenizer"]
     front: dict[str, Any] = {"tags": ["tokenloom"]}
     if extension := _EXTENSIONS.get(recipe["output"]["format"]):
         files = [{"split": split, "path": f"{split}/part-*.{extension}"} for split in manifest["splits"]]
-        front["configs"] = [{"config_name": "default", "data_files": files}]
+        front["configs"] = [{"config_name": "default", "description": f"Content {content}", "data_files": files}]
     origins = {name: s["path"] or s["hub"] or s["function"] for name, s in recipe["sources"].items()}
     settings = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
     fence = "``" + _delimiter(settings)

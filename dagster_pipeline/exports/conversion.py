@@ -24,8 +24,8 @@ def _parquet(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Conver
     return Converted(
         files,
         "from dagster_pipeline import Collator, get_dataset\n"
-        + "args = TrainingArguments(..., remove_unused_columns=False)\n" * packed
-        + f"Trainer(model, args, data_collator=Collator(model, packed={packed}), **get_dataset(RECIPE))",
+        f"args = TrainingArguments(...{', remove_unused_columns=False' * packed})\n"
+        f"trainer = Trainer(model, args, Collator(model, packed={packed}), **get_dataset(RECIPE))",
     )
 
 
@@ -55,5 +55,5 @@ def convert(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Convert
     files, config = _CONVERTERS[output.format](run, data, manifest)
     if is_url(output.path) and "LOCAL_COPY" in config:
         config = f"# LOCAL_COPY is a copy, on the trainer's disk, of the folder named below.\n{config}"
-    card = run.one(WriteCard.of(manifest), counted=False)
+    card = run.one(WriteCard.of(manifest, files), counted=False)
     return Converted(files | {"README.md": card.files["card"]}, config)

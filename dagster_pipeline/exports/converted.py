@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
@@ -17,7 +17,6 @@ from dagster_pipeline.storage.store import Blob, Store
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    from numpy.typing import NDArray
 
 
 class Converted(NamedTuple):
@@ -48,12 +47,10 @@ class RowSources(Struct, frozen=True):
     references: Blob
     shard_sources: list[int]
 
-    def read(self, store: Store) -> "NDArray[Any]":
-        import numpy as np
-
+    def read(self, store: Store) -> list[int]:
         from dagster_pipeline.planning.plans import get_plan
 
-        return np.array(self.shard_sources)[get_plan(store, self.references, ["shard"])["shard"].to_numpy()]
+        return [self.shard_sources[shard] for shard in get_plan(store, self.references, ["shard"])["shard"]]
 
 
 def row_sources(run: Run) -> list[RowSources]:

@@ -43,7 +43,7 @@ class ForTrl(Conversion, frozen=True):
         file = pq.ParquetFile(pa.BufferReader(store.get(self.data.blob)))
         wanted = [name for name in file.schema_arrow.names if name not in _UNREAD]
         table = file.read(wanted, use_threads=False).combine_chunks()
-        sources = self.sources.read(store).tolist() if self.sources else [0] * table.num_rows
+        sources = self.sources.read(store) if self.sources else [0] * table.num_rows
         settings = [self.settings[source] for source in sources]
         columns = trl_columns(table, self.stage, self.contents, settings, self.tokenizer.load(store))
         return Unit({"data": put_rows(store, columns)})
