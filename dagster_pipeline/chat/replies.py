@@ -25,10 +25,10 @@ class Replies:
         self._places: list[list[tuple[int, int, Field]]] = [[] for _ in self._roles]
         self.spans: dict[int, list[Span]] = {}
         self.stop = ""
-        for number, places in found.places.items():
+        for number, copies in found.places.items():
             index, field = marks.runs[number]
             # A call's name may be repeated with its result.
-            self._places[index] += [(*place, field) for place in (places[:1] if field == "call" else places)]
+            self._places[index] += [(*place, field) for place in (copies[:1] if field == "call" else copies)]
         self._starts = sorted((place[0], index) for index, places in enumerate(self._places) for place in places)
         cursor, after_reply = 0, False
         for index, role in enumerate(self._roles):
@@ -75,8 +75,8 @@ class Replies:
         """`first` is where the reply's own text starts, if it has any."""
         text, anchored = self._text, index > 0 and bool(self._places[index - 1]) and not after_reply
         if opening := self._opening(index):
-            if anchored and (position := opening.landmark.find(text, cursor, limit if first is None else first)):
-                return self._skip(opening.prompt, position, first)
+            if anchored and (after := opening.landmark.find(text, cursor, limit if first is None else first)):
+                return self._skip(opening.prompt, after, first)
             if (
                 not anchored
                 and first is not None

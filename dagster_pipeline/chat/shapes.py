@@ -9,6 +9,8 @@ import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dagster_pipeline.chat.examples import Policy, Rendering, render_examples
 from dagster_pipeline.chat.marking import Conversation
 from dagster_pipeline.chat.marks import TAINT, any_of, cut
@@ -42,8 +44,8 @@ class Shapes:
 
     def __init__(self, tracer: Tracer, policy: Policy) -> None:
         self.tracer, self.policy = tracer, policy
-        self.irregular = tracer.guards | tracer.control_tokens | {TAINT}  # what a text of a single run cannot hold
-        self._guards, self._control_tokens = any_of(tracer.guards), any_of(tracer.control_tokens | {TAINT})
+        self.irregular = tracer.guards | tracer.control_tokens  # what a text of a single run cannot hold
+        self._guards, self._control_tokens = any_of(tracer.guards), any_of(tracer.control_tokens)
         self._known: dict[Hashable, list[Layout] | BadRow | None] = {}
 
     def render(self, conversation: Conversation) -> list[Rendering]:
@@ -78,7 +80,7 @@ class Shapes:
             if len(self._known) >= _MOST_SHAPES:
                 self._known.clear()
             messages = [Message(role, text, why, name=name, train=train) for role, text, why, name, train in shape]
-            self._known[key] = self._learn(Conversation(messages), conversation, runs)
+            self._known[key] = self._learn(messages, [run.replace(TAINT, "0") for run in runs])
         if isinstance(known := self._known[key], BadRow):
             raise type(known)(*known.args)
         return known, runs
@@ -94,21 +96,26 @@ class Shapes:
             pieces[index] = f"{TAINT}={len(runs) - 1}{_FRAGILE}"
         return "".join(pieces)
 
-    def _learn(self, shape: Conversation, sample: Conversation, runs: list[str]) -> list[Layout] | BadRow | None:
-        """The shape's layouts or its fault, checked against the rendering of `sample`, whose runs are `runs`."""
+    def _learn(self, shape: list[Message], runs: list[str]) -> list[Layout] | BadRow | None:
+        """The shape's layouts or its fault, checked against the template's rendering of it with real `runs`."""
+
+        def filled(text: str) -> str:
+            return _SLOT.sub(lambda slot: runs[int(slot[1])], text)
+
         seen = Reactions()
         examples = self._attempt(shape, seen)
         if seen.opaque or not seen.guards <= self.tracer.guards:
             return None
+        sample = [replace(m, content=filled(m.content), reasoning=m.reasoning and filled(m.reasoning)) for m in shape]
         expected = self._attempt(sample, None)
         if isinstance(examples, BadRow):
             return examples if repr(examples) == repr(expected) else None
         layouts = [layout for example in examples if (layout := _layout(example))]
         return layouts if [layout.fill(runs) for layout in layouts] == expected else None
 
-    def _attempt(self, conversation: Conversation, reactions: Reactions | None) -> list[Rendering] | BadRow:
+    def _attempt(self, messages: list[Message], reactions: Reactions | None) -> list[Rendering] | BadRow:
         try:
-            return render_examples(self.tracer, conversation, self.policy, reactions)
+            return render_examples(self.tracer, Conversation(messages), self.policy, reactions)
         except BadRow as error:
             return error.with_traceback(None)
 

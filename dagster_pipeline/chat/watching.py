@@ -49,7 +49,7 @@ class Reactions:
     opaque: bool = False
 
     def look_for(self, needles: Any, text: str = "") -> None:
-        """Note a search of `text`. Where the template's own part of it could begin or end a match, note the rest too."""
+        """Note a search of `text`, and the rest of any match that the template's part of it could begin or end."""
         literals = _RUN.split(text)
         for needle in needles if isinstance(needles, (tuple, list, dict)) else [needles]:
             if _tainted(needle):
@@ -76,13 +76,13 @@ class WatchedTemplate(Sandbox):
         self._seen = reactions
         return self._template.render(variables)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
         if not isinstance(function, Macro | type) and function is not self.globals["dict"]:
             given = [value for name, value in options.items() if name not in ("_loop_vars", "_block_vars")]
             self._note(getattr(function, "__name__", ""), getattr(function, "__self__", None), [*args, *given])
         return super().call(context, function, *args, **options)
 
-    def _watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, name: str, function: Any) -> Callable[..., Any]:
         skipped = int(hasattr(function, "jinja_pass_arg"))
 
         @functools.wraps(function)

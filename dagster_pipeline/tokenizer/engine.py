@@ -17,7 +17,7 @@ from dagster_pipeline.tokenizer.reference import Reference
 
 _LOADING_COST = 0.1  # in characters that the reference encodes meanwhile, for each byte of tokenizer.json
 _TEXTS_AT_ONCE = 128
-_SAMPLES, _SAMPLE_CHARACTERS = 3, 400
+_SAMPLES, _SAMPLE_CHARACTERS = 3, 200
 
 
 def ragged(rows: Sequence[Sequence[int]], dtype: Any) -> Ragged:

@@ -5,7 +5,6 @@ are then gathered from the shard's texts and the layouts' literals by one Arrow 
 """
 
 import itertools
-from collections import defaultdict
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,7 +22,8 @@ from dagster_pipeline.tokenizing.drafts import draft_table
 from dagster_pipeline.tokenizing.shard import Shard, sides
 
 _ROLES = ["system", "user", "assistant", "tool"]
-_UNTRAINED, _REASONS, _REJECTED, _IRREGULAR = 4, 8, 16, 32  # added to a role's number to make a message's code
+_UNTRAINED, _REASONS, _IRREGULAR = 4, 8, 32  # added to a role's number to make a message's code
+_UNPAIRED = 16  # in place of a rejected reply's code
 _SPACES = [char.encode() for char in map(chr, range(0x3001)) if char.isspace()]
 
 
@@ -52,30 +52,30 @@ def draft_plain_rows(shard: Shard) -> tuple[list[pa.Table], list[int]]:
     # The pool holds all contents, then all reasonings, then the literals.
     pool = [pc.struct_field(messages, name) for name in ("content", "reasoning") for messages in groups]
     literals: dict[str, int] = {}
-    blocks, others = [], []
-    for shape, rows in _by_shape(records, codes, bounds, paired).items():
-        plain = max(shape, default=_IRREGULAR) < _IRREGULAR
+    blocks = []
+    shapes, others = _by_shape(records, codes, bounds, paired)
+    shard.decode(int(rows[0]) for rows in shapes)
+    for rows in shapes:
         try:
-            found = _layouts(shard, rows[0]) if plain else None
+            found = _layouts(shard, int(rows[0]))
         except BadRow as error:
             shard.reject_for(rows, error)
             continue
         if found is None:
-            others += rows
+            others += rows.tolist()
             continue
-        members = np.array(rows)
-        places = bounds[members, None] + np.arange(len(shape) - paired[rows[0]])
+        places = bounds[rows, None] + np.arange(bounds[rows[0] + 1] - bounds[rows[0]])
         for part, (side, layout) in enumerate(found):
             if side:
-                places[:, -1] = bounds[-1] + members
+                places[:, -1] = bounds[-1] + rows
             runs = _run_places(places, codes)
             pieces = np.empty((len(rows), len(layout.pieces)), np.int64)
             for column, piece in enumerate(layout.pieces):
-                is_run = isinstance(piece, int)
-                pieces[:, column] = (
-                    runs[piece] if is_run else 2 * len(codes) + literals.setdefault(piece, len(literals))
-                )
-            blocks.append(_Block(members, part, layout, pieces))
+                if isinstance(piece, int):
+                    pieces[:, column] = runs[piece]
+                else:
+                    pieces[:, column] = 2 * len(codes) + literals.setdefault(piece, len(literals))
+            blocks.append(_Block(rows, part, layout, pieces))
     if not blocks:
         return [], sorted(others)
     return [_fill(shard, blocks, pa.concat_arrays([*pool, pa.array(list(literals), pa.string())]))], sorted(others)
@@ -83,20 +83,17 @@ def draft_plain_rows(shard: Shard) -> tuple[list[pa.Table], list[int]]:
 
 def _by_shape(
     records: pa.Table, codes: NDArray[np.uint8], bounds: NDArray[np.int64], paired: NDArray[np.bool_]
-) -> dict[bytes, list[int]]:
-    """The rows by the codes of their messages, which for a pair end with the rejected reply's."""
-    data = codes.tobytes()
-    keys = [data[start:end] for start, end in itertools.pairwise(bounds.tolist())]
-    count = int(bounds[-1])
-    for row in np.flatnonzero(paired).tolist():
-        keys[row] += bytes([data[count + row] + _REJECTED])
+) -> tuple[list[NDArray[np.int64]], list[int]]:
+    """The plain rows of each shape, and the other rows. `codes` are the messages', then any rejected replies'."""
+    own, rejected = codes[: bounds[-1]], np.where(paired, codes[bounds[-1] :], _UNPAIRED) if paired.any() else 0
+    irregular = (np.diff(offsets_of(own >= _IRREGULAR)[bounds]) > 0) | (rejected >= _IRREGULAR)
     for name in ("tools", "template_args", "media"):
-        for row in np.flatnonzero(records[name].is_valid()).tolist():
-            keys[row] = b""
-    shapes = defaultdict(list)
-    for row, key in enumerate(keys):
-        shapes[key].append(row)
-    return shapes
+        irregular |= np.asarray(records[name].is_valid())
+    keys = np.asarray(Ragged(own, bounds).to_binary().dictionary_encode().indices, np.int64) << 8 | rejected
+    plain = np.flatnonzero(~irregular)
+    plain = plain[np.argsort(keys[plain], kind="stable")]
+    shapes = np.split(plain, np.flatnonzero(np.diff(keys[plain])) + 1) if len(plain) else []
+    return shapes, np.flatnonzero(irregular).tolist()
 
 
 def _layouts(shard: Shard, row: int) -> list[tuple[int, Layout]] | None:
@@ -114,7 +111,7 @@ def _run_places(places: NDArray[np.int64], codes: NDArray[np.uint8]) -> list[NDA
 
 
 def _fill(shard: Shard, blocks: list[_Block], pool: pa.Array) -> pa.Table:
-    pieces = pool.take(np.concatenate([block.pieces.ravel() for block in blocks])).cast(pa.large_string())
+    pieces = pool.cast(pa.large_string()).take(np.concatenate([block.pieces.ravel() for block in blocks]))
     _, offsets, data = pieces.buffers()
     positions = np.frombuffer(offsets, np.int64, len(pieces) + 1)
     counts = [len(block.rows) for block in blocks]

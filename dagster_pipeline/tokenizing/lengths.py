@@ -95,20 +95,18 @@ def _media_precedes_replies(record: Record, policy: Policy) -> bool:
 
 
 def _turn_searches(long: pa.Table, shard: Shard) -> list[_Search]:
-    searches = []
+    searches, current = [], -1
     rows, parts, flags = (long[name].to_pylist() for name in ("record", "part", "flags"))
     for row, part, flag, record in zip(rows, parts, flags, shard.decode(rows), strict=True):
-        [conversation] = sides(record)
-        example = shard.shapes(record).render(conversation)[part]
-        messages = prepare(conversation, shard.policy).messages[: example.length]
+        if row != current:
+            [conversation], current = sides(record), row
+            examples, prepared = shard.shapes(record).render(conversation), prepare(conversation, shard.policy)
+        messages, trained = prepared.messages[: examples[part].length], set(examples[part].replies)
         if shard.policy.train_on != "all":
-            trained = set(example.replies)
             messages = [replace(m, train=i in trained) if m.role == "assistant" else m for i, m in enumerate(messages)]
-        media = [
-            index for index, message in enumerate(messages) if record.media and PLACEHOLDER.search(message.content)
-        ]
-        if replies := [index for index in example.replies if max(media, default=0) <= index < len(messages) - 1]:
-            shown = Conversation(messages, prepare(conversation, shard.policy).tools)
+        media = [index for index, m in enumerate(messages) if record.media and PLACEHOLDER.search(m.content)]
+        if replies := [index for index in sorted(trained) if max(media, default=0) <= index < len(messages) - 1]:
+            shown = Conversation(messages, prepared.tools)
             searches.append(_Search(row, part, flag | Flag.TRIMMED, record, shown, replies, len(replies) + 1))
     return searches
 
@@ -153,8 +151,8 @@ def _shorten(searches: list[_Search], shard: Shard, policy: Policy, empty: pa.Ta
 
 
 def _lengths(drafts: pa.Table, shard: Shard) -> np.ndarray:
-    return np.asarray(pc.binary_length(drafts["ids"])) // shard.tokenizer.engine.dtype.itemsize
+    return np.asarray(pc.divide(pc.binary_length(drafts["ids"]), shard.tokenizer.engine.dtype.itemsize))
 
 
 def _keys(drafts: pa.Table) -> np.ndarray:
-    return numbers(drafts, "record").astype(np.int64) << 32 | numbers(drafts, "part")
+    return np.asarray(numbers(drafts, "record").astype(np.int64) << 32 | numbers(drafts, "part"))

@@ -76,11 +76,12 @@ def _replacements(text: str, media: list[Media], folder: str, tokenizer: Tokeniz
             inputs.setdefault(_ARGUMENTS[item.kind], []).append(
                 _image(path, item) if item.kind == "image" else str(path)
             )
-        batch = {name: values if name == "audio" else [values] for name, values in inputs.items()}
+        processor = _processor(tokenizer)
+        arguments: dict[str, Any] = {name: values if name == "audio" else [values] for name, values in inputs.items()}
+        for part in _PARTS["audio"].intersection(processor.get_attributes()) if "audio" in inputs else ():
+            arguments["sampling_rate"] = getattr(processor, part).sampling_rate  # it resamples files to that
         try:
-            output = _processor(tokenizer)(
-                text=[text], **batch, add_special_tokens=False, return_text_replacement_offsets=True
-            )
+            output = processor(text=[text], **arguments, add_special_tokens=False, return_text_replacement_offsets=True)
         except ImportError as error:
             raise _missing(error) from error
         except Exception as error:  # decoders and processors raise errors of every type

@@ -1,6 +1,7 @@
 """A shard of conversations, one row at a time: its records, their renderings and what was rejected."""
 
 import datetime
+import os
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -72,7 +73,9 @@ class Shard:
             shown = prepare(conversation, policy or self.policy).messages[: example.length]
             if sum(len(PLACEHOLDER.findall(message.content)) for message in shown) < len(record.media):
                 raise Refused("one of its examples would lack some of its media; set `tokenize.turns: whole`")
-        return [expand(example, record.media, self.options.media_dir or ".", self.tokenizer) for example in examples]
+        return [
+            expand(example, record.media, self.options.media_dir or os.getcwd(), self.tokenizer) for example in examples
+        ]
 
     def draft(self, rows: Sequence[int]) -> pa.Table:
         """The draft table of some rows."""

@@ -135,7 +135,7 @@ def test_spans_agree_with_the_training_twins():
         twin = f"{name}_training" in TEMPLATES and render(f"{name}_training", record.messages, record.tools, tags=True)
         if len(examples) != 1 or not twin or examples[0].text not in (twin[0], *(twin[0] + stop for stop in STOPS)):
             continue
-        [example], (text, tags) = examples, twin
+        [example], (_, tags) = examples, twin
         decode = model(name).decode
         ours = {i for a, b in example.spans for i in range(len(decode(example.ids[:a])), len(decode(example.ids[:b])))}
         theirs = {index for start, end in tags for index in range(start, end)}

@@ -1,12 +1,13 @@
 """Media placeholders, against the model's processor."""
 
 import json
+import wave
 
 import fsspec
 import pytest
 from msgspec.structs import replace
 from PIL import Image
-from tokenizing.kit import only, refusal, reply, run, talk
+from tokenizing.kit import byte_level, only, refusal, reply, run, talk
 from transformers import AutoProcessor
 
 from dagster_pipeline.examples import Flag
@@ -113,3 +114,23 @@ def test_an_example_keeps_all_of_its_rows_media(vision, folder):
     longer = replace(TWO_IMAGES, messages=TWO_IMAGES.messages + talk("More?", "No.").messages)
     example = only(vision, longer, "sft", size, folder)
     assert len(example.ids) == size and Flag.TRIMMED in example.flags
+
+
+def test_audio_expands_as_the_processor_expands_it(tmp_path):
+    template = "{% for m in messages %}<|turn|>{% for part in m.content %}"
+    template += "{{ '<|audio_bos|><|AUDIO|><|audio_eos|>' if part.type == 'audio' else part.text }}{% endfor %}<|end|>"
+    template += "{% endfor %}{{ '<|turn|>' if add_generation_prompt }}"
+    byte_level(template, adds_bos=True).save_pretrained(tmp_path)
+    config = {"processor_class": "Qwen2AudioProcessor", "feature_extractor_type": "WhisperFeatureExtractor"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    with wave.open(str(tmp_path / "loom.wav"), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(range(250)) * 64)
+    tokenizer = Tokenizer(resolve(TokenizerSpec(name="."), str(tmp_path)))
+    example = only(tokenizer, talk("<audio>", "A loom.", media=[Media("audio", "loom.wav")]), media_dir=str(tmp_path))
+    messages = [
+        {"role": "user", "content": [{"type": "audio", "path": str(tmp_path / "loom.wav")}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "A loom."}]},
+    ]
+    assert example.ids == list(AutoProcessor.from_pretrained(tmp_path).apply_chat_template(messages, tokenize=True)[0])
+    assert example.text.count("<|AUDIO|>") == 25 and example.trained == ["A loom.<|end|>"]

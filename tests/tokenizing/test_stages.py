@@ -1,5 +1,7 @@
 """Documents, pairs, labelled replies and prompts, and the length policies of each."""
 
+import itertools
+
 import pytest
 from tokenizing.kit import byte_level, model, only, reference_ids, refusal, reply, run, system, talk, user
 
@@ -104,7 +106,7 @@ def test_a_truncated_prompt_keeps_its_system_text_and_headers(smol):
 def test_trim_keeps_the_most_turns_that_fit_as_the_template_renders_them(name):
     tokenizer, record = model(name), talk(*(f"Turn {number}." for number in range(12)))
     versions = [only(tokenizer, talk(*record.messages[:end])) for end in range(2, 14, 2)]
-    for shorter, longer in zip(versions, versions[1:], strict=False):
+    for shorter, longer in itertools.pairwise(versions):
         for limit in (len(shorter.ids), len(longer.ids) - 1):
             example = only(tokenizer, record, "sft", limit)
             assert (example.ids, example.spans, example.flags) == (shorter.ids, shorter.spans, Flag.TRIMMED)
