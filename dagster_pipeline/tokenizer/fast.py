@@ -1,5 +1,6 @@
 """The fast encoders, each used only for the tokenizers on which it agrees with the `tokenizers` library."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,10 @@ FastEncoder = Callable[[list[str]], Ragged]
 SPACE_MARK = "▁"
 _SPACE_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 _PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
+# The regular expressions of fastokens and tokenizers disagree on anchors, on what a word is, and on one space.
+_ESCAPE = r"\\[pPsSdDrnt\W]"
+_PORTABLE_PATTERN = re.compile(rf"(?:{_ESCAPE}|\[(?:{_ESCAPE}|[^\\\[\]])*\]|[^\\\[^$])*")
+_DISPUTED_SPACE = "\u180e"
 
 
 class _Model(msgspec.Struct):
@@ -63,6 +68,11 @@ class Description(msgspec.Struct):
         return self._is_plain_bpe and self.model.byte_fallback and steps_known and marks_spaces
 
     @property
+    def has_portable_patterns(self) -> bool:
+        patterns = (step.get("pattern", {}).get("Regex", "") for step in self._pre_tokenizers)
+        return all(map(_PORTABLE_PATTERN.fullmatch, patterns))
+
+    @property
     def adds_spaces(self) -> bool:
         return _PREPEND_MARK in self.normalizers or any(
             step.get("add_prefix_space") or step.get("prepend_scheme", "never") != "never"
@@ -72,7 +82,7 @@ class Description(msgspec.Struct):
     def token_sizes(self, vocabulary_size: int) -> NDArray[Any] | None:
         """How many bytes of text each id stands for, where the kind of tokenizer tells."""
         removes_text = any(step.get("behavior") == "Removed" for step in self._pre_tokenizers)
-        if removes_text or not (self.is_sentencepiece or (self.is_byte_level and not self.adds_spaces)):
+        if not ((self.is_sentencepiece and not removes_text) or (self.is_byte_level and not self.adds_spaces)):
             return None
         vocabulary = msgspec.json.decode(self.model.vocab, type=dict[str, int])
         sizes = np.zeros(vocabulary_size, np.int64)
@@ -104,7 +114,7 @@ class Description(msgspec.Struct):
 def load_fast(content: bytes, description: Description) -> FastEncoder | None:
     """An encoder for a tokenizer.json, or None if no library takes it. An encoder may raise for some texts."""
     try:
-        if description.is_byte_level:
+        if description.is_byte_level and description.has_portable_patterns:
             return _fastokens(content)
         # gigatoken ignores `single_word`, and differs on byte-level vocabularies.
         if description.is_sentencepiece and not any(token.single_word for token in description.added_tokens):
@@ -122,6 +132,8 @@ def _fastokens(content: bytes) -> FastEncoder:
     tokenizer = fastokens.Tokenizer.from_json_str(msgspec.json.encode(parts | unused).decode())
 
     def encode(texts: list[str]) -> Ragged:
+        if any(_DISPUTED_SPACE in text for text in texts):
+            raise ValueError("fastokens may split this text differently")
         ids, offsets = tokenizer.encode_batch_flat(texts)
         return Ragged(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
 

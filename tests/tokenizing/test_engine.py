@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import sentence
-from tokenizers import normalizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 from tokenizing.kit import TEMPLATES, byte_level, only, reference_ids, run, sentencepiece, talk
 from transformers import ByT5Tokenizer
 
@@ -131,6 +131,18 @@ def test_a_fast_library_does_the_work_until_it_is_caught_differing(kind, monkeyp
     assert rows(tokenizer.encode(FILLER[:50])) == expected and batches[-1] == 50
     fault.append(1)
     assert rows(tokenizer.encode(FILLER[:50])) == expected and batches[-1] < 50
+
+
+@pytest.mark.parametrize(
+    ("pattern", "behavior", "text"),
+    [(r"\s", "removed", "warp\u180eweft"), (r"\s+$|^.", "isolated", "a\nwarp"), (r"\w+", "removed", "warp\u0903")],
+)
+def test_patterns_that_the_libraries_read_differently_need_no_lucky_sample(pattern, behavior, text):
+    hf = byte_level(None)
+    steps = [pre_tokenizers.Split(Regex(pattern), behavior), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    hf.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    texts = ["." * 5000, text, *["."] * 20]
+    assert rows(Tokenizer.from_transformers(hf).encode(texts)) == hf(texts, add_special_tokens=False)["input_ids"]
 
 
 def test_a_tokenizer_written_in_python():
