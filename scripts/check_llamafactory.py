@@ -33,7 +33,7 @@ TRAINING = {
     "model_name_or_path": "model",
     "template": "smollm2",
     "default_system": "Weave.",
-    "cutoff_len": 64,
+    "cutoff_len": 128,
     "val_size": 4,
     "do_train": True,
     "do_eval": True,

@@ -40,8 +40,8 @@ _CONVERTERS: dict[OutputFormat, Callable[[Run, list[DataFile], dict[str, Any]], 
 
 
 def record_columns(recipe: Recipe) -> list[str]:
-    """The columns of the canonical record that the format needs beside the tokens."""
-    return trl.record_columns(recipe.stage) if recipe.output.format == "trl" else []
+    """The columns of the canonical record that the format needs beside the tokens. TRL's gathers its own."""
+    return []
 
 
 def convert(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Converted:

@@ -1,7 +1,6 @@
 """Columns of token lists, as flat arrays with offsets, and the files that hold them."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,13 +44,18 @@ def put_rows(store: Store, columns: dict[str, Any]) -> Blob:
     return store.put(data, "parquet")
 
 
-def to_arrow_stream(batches: Iterator[pa.RecordBatch]) -> pa.Buffer:
-    """The uncompressed IPC stream that `datasets` maps into memory. There must be a batch."""
-    sink, first = pa.BufferOutputStream(), next(batches)
-    with pa.ipc.new_stream(sink, first.schema) as writer:
-        for batch in itertools.chain([first], batches):
-            writer.write_batch(batch)
-    return sink.getvalue()
+def to_arrow_stream(batches: Sequence[pa.RecordBatch]) -> pa.Buffer:
+    """The uncompressed IPC stream that `datasets` maps into memory. It is measured first, so that no buffer grows."""
+
+    def write(sink: pa.NativeFile) -> int:
+        with pa.ipc.new_stream(sink, batches[0].schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        return int(sink.tell())
+
+    buffer = pa.allocate_buffer(write(pa.MockOutputStream()))
+    write(pa.FixedSizeBufferWriter(buffer))
+    return buffer
 
 
 def _view(numbers: pa.Array) -> NDArray[np.int32]:

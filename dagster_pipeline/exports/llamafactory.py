@@ -46,7 +46,9 @@ class ForLlamaFactory(Conversion, frozen=True):
             sources = self.sources.read(store) if self.sources else [0] * table.num_rows
             table = rows.with_located_media(table, [self.media_folders[source] for source in sources])
         layout = rows.Layout(self.stage, tokenizer, self.max_length, self.neat, self.prompts_only)
-        return Unit({"data": store.put(to_arrow_stream(map(layout.convert, table.to_batches())), "arrow")})
+        return Unit(
+            {"data": store.put(to_arrow_stream([layout.convert(batch) for batch in table.to_batches()]), "arrow")}
+        )
 
 
 class DescribeFolder(Task, frozen=True):

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from dagster_pipeline.errors import OutputError
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.execution.shared_tokenizer import StoredTokenizer
+from dagster_pipeline.execution.tasks import Unkeyed
 from dagster_pipeline.exports.converted import (
     Conversion,
     Converted,
     RowSources,
-    converted_files,
     named,
     row_sources,
     trainer_path,
@@ -18,20 +17,29 @@ from dagster_pipeline.exports.trl_contents import AS_TEXT, Contents, Survey
 from dagster_pipeline.exports.writing import DataFile
 from dagster_pipeline.recipe.schema import Recipe
 from dagster_pipeline.recipe.tokenizing import Stage, Tokenize, effective_settings
+from dagster_pipeline.shards.gathering import Delivery, Tables, map_gathered
+from dagster_pipeline.stages.group import group
+from dagster_pipeline.stages.pack import pack
 from dagster_pipeline.storage.store import Store, Unit
 
+_RECORD_COLUMNS = ["messages", "rejected", "tools", "template_args"]
 _UNREAD = ("input_ids", "labels", "kl_input_ids", "kl_labels", "chosen_labels", "rejected_labels")
 _TRAINERS = {"pt": "SFT", "sft": "SFT", "dpo": "DPO", "kto": "KTO", "ppo": "GRPO"}
 
 
 class ForTrl(Conversion, frozen=True):
-    """`settings` has one entry for each source if `sources` is given, and else one for all rows."""
+    """It gathers the messages itself, which is quicker than writing them to the canonical file and reading them back.
 
+    `content` is a hash of the rows. `settings` has one entry for each source if `sources` is given, and else just one.
+    """
+
+    content: str
     stage: Stage
     contents: Contents
     tokenizer: StoredTokenizer
     settings: list[Tokenize]
     sources: RowSources | None
+    records: Unkeyed[Delivery]
 
     def run(self, store: Store) -> Unit:
         import pyarrow as pa
@@ -41,49 +49,39 @@ class ForTrl(Conversion, frozen=True):
         from dagster_pipeline.exports.trl_rows import trl_columns
 
         file = pq.ParquetFile(pa.BufferReader(store.get(self.data.blob)))
-        wanted = [name for name in file.schema_arrow.names if name not in _UNREAD]
-        table = file.read(wanted, use_threads=False).combine_chunks()
-        sources = self.sources.read(store) if self.sources else [0] * table.num_rows
+        rows = file.read([name for name in file.schema_arrow.names if name not in _UNREAD], use_threads=False)
+        records = self.records.value.collect(store).combine_chunks()
+        sources = self.sources.read(store) if self.sources else [0] * records.num_rows
         settings = [self.settings[source] for source in sources]
-        columns = trl_columns(table, self.stage, self.contents, settings, self.tokenizer.load(store))
+        columns = trl_columns(rows, records, self.stage, self.contents, settings, self.tokenizer.load(store))
         return Unit({"data": put_rows(store, columns)})
-
-
-def record_columns(stage: Stage) -> list[str]:
-    if stage in ("pt", "sft"):
-        return []
-    return ["messages", "tools", "template_args"] + ["rejected"] * (stage != "ppo")
 
 
 def convert(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Converted:
     recipe = run.recipe
-    if not record_columns(recipe.stage):
+    if recipe.stage in ("pt", "sft"):
         return Converted(named(data, [file.blob for file in data]), _config(recipe, manifest, {}))
     settings = [effective_settings(recipe.tokenizer, recipe.tokenize, s.tokenize) for s in recipe.sources.values()]
-    surveys = [unit.facts for unit in run.map([Survey(file, recipe.stage) for file in data], counted=False)]
+    shards = Tables(dict(enumerate(shard.records for shard in run.step(group).shards)), "record", _RECORD_COLUMNS)
+    surveys = [unit.facts for unit in run.map([Survey(blob) for blob in shards.shards.values()], counted=False)]
     found = {name: any(survey[name] for survey in surveys) for name in surveys[0]}
     literals = bool(manifest["counts"].get("control_tokens")) and any(s.control_tokens == "text" for s in settings)
-    has_tools = found["tools"] and any("tools" not in each.drop for each in settings)
-    has_args = found["template_args"] or literals or any(each.template_args for each in settings)
-    if recipe.stage == "ppo" and found["template_args"]:
-        raise OutputError(
-            "TRL's GRPO trainer renders every prompt with the same template arguments, but rows have their own. "
-            "Remove `chat_template_kwargs` with a `drop_fields` transform, and set `tokenize.template_args`."
-        )
-    if recipe.stage == "ppo" and has_tools:
-        raise OutputError(
-            "TRL's GRPO trainer offers every prompt the tools that it is given, and would ignore those of the rows. "
-            "Add `tools` to `tokenize.drop`."
-        )
-    contents = Contents(found["extras"], has_tools, has_args and recipe.stage != "ppo", literals)
+    contents = Contents(
+        extras=found["extras"],
+        tools=found["tools"] and any("tools" not in each.drop for each in settings),
+        template_args=found["template_args"] or literals or any(each.template_args for each in settings),
+        literals=literals,
+    )
     are_alike = all(each == settings[0] for each in settings)
-    sources = [None] * len(data) if are_alike else row_sources(run)
+    common = (recipe.stage, contents, run.tokenizer.stored, settings[:1] if are_alike else settings)
     tasks = [
-        ForTrl(file, recipe.stage, contents, run.tokenizer.stored, settings[:1] if are_alike else settings, of_rows)
-        for file, of_rows in zip(data, sources, strict=True)
+        ForTrl(file, window.batch.content, *common, None if are_alike else sources, Unkeyed(delivery))
+        for file, window, sources in zip(data, run.step(pack), row_sources(run), strict=True)
+        for delivery in [Delivery.of(window.batch, shards)]
     ]
+    units = map_gathered(run, tasks, [[task.records.value for task in tasks]])
     arguments = settings[0].template_args | (AS_TEXT if literals else {})
-    return Converted(converted_files(run, tasks), _config(recipe, manifest, arguments))
+    return Converted(named(data, [unit.files["data"] for unit in units]), _config(recipe, manifest, arguments))
 
 
 def _config(recipe: Recipe, manifest: dict[str, Any], template_args: dict[str, Any]) -> str:

@@ -2,9 +2,8 @@
 
 from msgspec import Struct
 
-from dagster_pipeline.exports.converted import Conversion
-from dagster_pipeline.recipe.tokenizing import Stage
-from dagster_pipeline.storage.store import Store, Unit
+from dagster_pipeline.execution.tasks import Task
+from dagster_pipeline.storage.store import Blob, Store, Unit
 
 AS_TEXT = {"sanitize_control_tokens": True}  # how `apply_chat_template` is told to keep spelled tokens as text
 
@@ -12,7 +11,7 @@ _MESSAGE_EXTRAS = ("reasoning", "tool_calls", "tool_call_id", "name")
 
 
 class Contents(Struct, frozen=True):
-    """What the rows of the whole output have, as all its files must have the same columns.
+    """What any row of the output may have, as all its files must have the same columns.
 
     `extras` is whether a message has more than a role and content, and `literals` whether one spells a control token.
     """
@@ -23,13 +22,16 @@ class Contents(Struct, frozen=True):
     literals: bool
 
 
-class Survey(Conversion, frozen=True):
-    stage: Stage
+class Survey(Task, frozen=True):
+    """Which of the parts that `Contents` asks about a shard of records has."""
+
+    records: Blob
 
     def run(self, store: Store) -> Unit:
-        sides = ["messages.list.element"] + ["rejected"] * (self.stage != "ppo")
-        table = self.table(store, [f"{s}.{f}" for s in sides for f in _MESSAGE_EXTRAS] + ["tools", "template_args"])
-        messages = [table["messages"].combine_chunks().flatten(), *[table["rejected"] for _ in sides[1:]]]
-        found = {"extras": [field for side in messages for field in side.flatten()]}
+        from dagster_pipeline.storage.tables import get_table
+
+        extras = [f"{side}.{field}" for side in ("messages.list.element", "rejected") for field in _MESSAGE_EXTRAS]
+        table = get_table(store, self.records, [*extras, "tools", "template_args"])
+        found = {"extras": [*table["messages"].combine_chunks().flatten().flatten(), *table["rejected"].flatten()]}
         found |= {name: [table[name]] for name in ("tools", "template_args")}
         return Unit({}, {name: any(c.null_count < len(c) for c in columns) for name, columns in found.items()})

@@ -21,7 +21,6 @@ from dagster_pipeline.records import Record
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 from dagster_pipeline.tokenizing.shard import sides
 
-_RECORD = ("messages", "rejected", "tools", "template_args")
 _REPLIES: dict[Stage, tuple[str, ...]] = {"dpo": ("chosen", "rejected"), "kto": ("completion",), "ppo": ()}
 _REWARD_IDS = {"chosen_input_ids": "chosen_ids", "rejected_input_ids": "rejected_ids"}
 _SAID = pa.struct([("role", pa.string()), ("content", pa.string())])
@@ -30,18 +29,21 @@ Messages = list[dict[str, Any]]
 
 
 def trl_columns(
-    table: pa.Table, stage: Stage, contents: Contents, settings: Sequence[Tokenize], tokenizer: Tokenizer
+    rows: pa.Table,
+    records: pa.Table,
+    stage: Stage,
+    contents: Contents,
+    settings: Sequence[Tokenize],
+    tokenizer: Tokenizer,
 ) -> dict[str, Any]:
-    """`settings` are each row's. Pairs also get the ids that the reward trainer takes, which DPO overwrites."""
-    records = table.select([name for name in _RECORD if name in table.column_names])
-    others = {name: table[name] for name in table.column_names if name not in _RECORD}
-    labels = table["label"].to_pylist() if stage == "kto" else [True] * table.num_rows
+    """`records` and `settings` are each row's. Pairs keep their ids, for the reward trainer; DPO overwrites them."""
+    labels = rows["label"].to_pylist() if stage == "kto" else [True] * records.num_rows
     if any(msgspec.structs.astuple(contents)) or any(s.drop or s.default_system is not None for s in settings):
         columns = _one_by_one(records, labels, stage, contents, settings, tokenizer)
     else:
         columns = _as_they_are(records, labels, stage)
         _check_template(tokenizer, columns["prompt"][0].as_py(), None, {})
-    return columns | {_REWARD_IDS.get(name, name): column for name, column in others.items()}
+    return columns | {_REWARD_IDS.get(name, name): rows[name] for name in rows.column_names}
 
 
 def _as_they_are(records: pa.Table, labels: list[bool], stage: Stage) -> dict[str, Any]:
@@ -85,6 +87,8 @@ def _one_by_one(
         if (calls := any("tool_calls" in message for message in conversations[0])) not in checked:
             checked.add(calls)
             _check_template(tokenizer, conversations[0], tools and msgspec.json.decode(tools), args)
+        if stage == "ppo":
+            _check_for_grpo(tools, args != own.template_args)
         if contents.literals and own.control_tokens == "text" and spells([conversations, tools], control):
             args |= AS_TEXT
         rows.append(conversations if stage == "ppo" else [conversations[0][:-1], *(c[-1:] for c in conversations)])
@@ -92,9 +96,9 @@ def _one_by_one(
         all_args.append(exact_json(args))
     parts = zip(("prompt", *_REPLIES[stage]), zip(*rows, strict=True), strict=True)
     columns = {name: _messages_column(values, contents.extras) for name, values in parts}
-    if contents.tools:
+    if contents.tools and stage != "ppo":
         columns["tools"] = pa.array(all_tools, pa.string())
-    if contents.template_args:
+    if contents.template_args and stage != "ppo":
         columns["chat_template_kwargs"] = pa.array(all_args, pa.json_())
     return columns
 
@@ -105,6 +109,19 @@ def _messages_column(conversations: Sequence[Messages], as_json: bool) -> pa.Arr
         return pa.array(conversations, pa.list_(_SAID))
     texts = pa.array([[exact_json(message) for message in messages] for messages in conversations])
     return pa.ListArray.from_arrays(texts.offsets, texts.values.cast(pa.json_()))
+
+
+def _check_for_grpo(tools: str | None, has_own_args: bool) -> None:
+    if tools:
+        raise OutputError(
+            "TRL's GRPO trainer offers every prompt the tools that it is given, and would ignore those of the rows. "
+            "Add `tools` to `tokenize.drop`."
+        )
+    if has_own_args:
+        raise OutputError(
+            "TRL's GRPO trainer renders every prompt with the same template arguments, but rows have their own. "
+            "Remove `chat_template_kwargs` with a `drop_fields` transform, and set `tokenize.template_args`."
+        )
 
 
 def _check_template(tokenizer: Tokenizer, messages: Messages, tools: Any, args: dict[str, Any]) -> None:

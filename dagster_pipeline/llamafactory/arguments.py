@@ -5,7 +5,7 @@ from typing import Any, Literal
 from dagster_pipeline.recipe.schema import MixStrategy
 from dagster_pipeline.recipe.section import NonNegative, Positive, Section
 
-# Data keys that change only speed, or act in the trainer itself.
+# Data keys that change only speed or act in the trainer itself, and training keys that look like data keys.
 WITHOUT_EFFECT = (
     "buffer_size",
     "overwrite_cache",
@@ -14,6 +14,8 @@ WITHOUT_EFFECT = (
     "eval_num_beams",
     "ignore_pad_token_for_loss",
     "data_shared_file_system",
+    "init_special_tokens",
+    "skip_special_tokens",
 )
 # Keys that change how many tokens stand for an image, a video or a sound, by the column that they act on.
 MEDIA_KEYS = {

@@ -9,7 +9,7 @@ from dagster_pipeline.recipe.validation import Problem, convert, expand, problem
 
 S = TypeVar("S", bound=Section)
 
-_TYPO_LIKENESS = 0.88  # no training key is this like a data key
+_TYPO_LIKENESS = 0.88
 
 
 def read_section(

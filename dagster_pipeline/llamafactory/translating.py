@@ -153,7 +153,7 @@ def _tokenize(arguments: Arguments) -> dict[str, Any]:
     return {
         "train_on": "all" if arguments.train_on_prompt else "last_turn" if arguments.mask_history else "assistant",
         "overlong": "truncate",
-        "default_system": arguments.default_system,
+        "default_system": arguments.default_system or None,
         "drop": ["reasoning"] * (arguments.enable_thinking is False),
         "template_args": {name: value for name, value in thinking.items() if value is not None},
     }
@@ -164,6 +164,8 @@ def _notes(arguments: Arguments, config: dict[str, Any], base: str) -> Iterator[
         yield f"Paths start at {base}, as the working folder has no such `dataset_dir`. Run LLaMA-Factory there."
     if arguments.template and arguments.stage != "pt":
         yield f"`template: {arguments.template}` yields to the model's own chat template, which inference uses."
+    if arguments.default_system == "":
+        yield "An empty `default_system` adds no system text, but the model's template may add its own."
     if arguments.streaming:
         yield "`streaming` builds normally: all rows are read now, and shuffled. The trainer can still stream them."
     if not arguments.tokenized_path:

@@ -100,7 +100,7 @@ def _mapped(shards: list[Shard], copies: LocalFolder, rank: int, world_size: int
     for shard in shards:
         if not copies.exists(name := f"{shard.digest}.arrow"):
             table = shard.read()
-            copies.write(name, to_arrow_stream(iter(table.cast(_features(table).arrow_schema).to_batches())))
+            copies.write(name, to_arrow_stream(table.cast(_features(table).arrow_schema).to_batches()))
         parts.append(datasets.Dataset.from_file(copies.location(name)))
     whole = datasets.concatenate_datasets(parts)
     return whole if world_size == 1 else whole.select(range(rank, len(whole), world_size), keep_in_memory=True)

@@ -7,10 +7,11 @@ from pathlib import Path
 import datasets
 import pytest
 import yaml
+from PIL import Image
 from samples import MODEL, chat, chats, write_jsonl
 from trainers.material import ROWS
 
-from dagster_pipeline import RecipeError, build, load_recipe
+from dagster_pipeline import OutputError, RecipeError, build, load_recipe
 
 TAGS = {"role_tag": "who", "content_tag": "said", "user_tag": "me", "assistant_tag": "it"}
 INDEX = {
@@ -78,13 +79,13 @@ def setting(recipe, path):
             {"dataset": "plain,plain", "mix_strategy": "interleave_over", "interleave_probs": "0.8,0.2"},
             {"mix.strategy": "interleave_over", "sources.plain.weight": 0.8, "sources.plain_2.weight": 0.2},
         ),
-        ({"streaming": True}, {"shuffles": True}),
+        ({"streaming": True, "default_system": ""}, {"shuffles": True, "tokenize.default_system": None}),
         ({"tokenized_path": None}, {"output.path": "tokenized/train"}),
         ({"dataset": "hub"}, {"sources.hub.hub.name": "org/a", "sources.hub.hub.split": "dev"}),
         ({"dataset": "cloud"}, {"sources.cloud.path": "s3://bucket/rows.jsonl"}),
         ({"dataset": "org/rows", "dataset_dir": "ONLINE"}, {"sources.org_rows.hub.name": "org/rows"}),
         ({"dataset": "photos", "media_dir": "pictures"}, {"sources.photos.media_dir": "pictures"}),
-        ({"image_max_pixels": 262144}, {"stage": "sft"}),
+        ({"image_max_pixels": 262144, "skip_special_tokens": True}, {"stage": "sft"}),
     ],
 )
 def test_data_keys_are_mapped(keys, expected):
@@ -190,3 +191,18 @@ def test_evaluation_by_generating_never_shows_the_answer(built, reference, pack)
         )
         for n, row in enumerate(held_out)
     ]
+
+
+def test_media_paths_load_from_anywhere(recipe, built, tmp_path):
+    for name in ("north", "south"):
+        write_jsonl(
+            Path(name, "rows.jsonl"), [chat(f"<image>{name}?", "Red.") | {"images": ["0.png"]}, chat(name, "No.")]
+        )
+        Image.new("RGB", (64, 4)).save(f"{name}/0.png")
+    sources = {name: f"{name}/rows.jsonl" for name in ("north", "south")}
+    settings = {"tokenizer": "HuggingFaceTB/SmolVLM-256M-Instruct", "sources": sources, "shuffle": False}
+    images = list(built([], "llamafactory", **settings)["train"]["images"])
+    assert images == [[str(tmp_path / "north/0.png")], None, [str(tmp_path / "south/0.png")], None]
+    for form, more, message in (("trl", {}, "cannot carry"), ("llamafactory", {"pack": "best_fit"}, "packing off")):
+        with pytest.raises(OutputError, match=message):
+            build(recipe([], form, **settings, **more))

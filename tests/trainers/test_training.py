@@ -41,7 +41,6 @@ def configured(kind, **more):
 def assert_learns(trainer):
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    print("losses", losses)
     assert len(losses) == ARGUMENTS["max_steps"] and all(map(math.isfinite, losses))
     assert sum(losses[-2:]) < 0.97 * sum(losses[:2])
     assert math.isfinite(trainer.evaluate()["eval_loss"])
@@ -109,9 +108,8 @@ def test_trl_grpo_generates_from_our_prompts_and_passes_kept_fields(recipe, buil
 
 def summed_loss(model, batch):
     logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits
-    return torch.nn.functional.cross_entropy(
-        logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="sum"
-    )
+    labels = batch["labels"][:, 1:].flatten()
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels, reduction="sum").item()
 
 
 @pytest.mark.parametrize(
@@ -119,7 +117,7 @@ def summed_loss(model, batch):
     [
         ("sft", "llama", {"attn_implementation": "sdpa"}),
         ("sft", "llama", {"attn_implementation": "eager"}),
-        ("sft", "mistral", {"sliding_window": 8}),
+        ("pt", "mistral", {"sliding_window": 8}),
         ("pt", "gpt2", {}),
     ],
 )
@@ -136,8 +134,7 @@ def test_a_packed_row_has_the_loss_of_its_examples_alone(built, stage, family, s
         for ids in [row["input_ids"]]
     )
     loss = summed_loss(model, Collator(model)(packed))
-    print("relative difference", float(abs(loss - expected) / expected))
-    assert loss == pytest.approx(expected, rel=1e-7)
+    assert loss == pytest.approx(expected, rel=1e-9)
     assert summed_loss(model, Collator(model, packed=False)(packed)) != pytest.approx(expected, rel=1e-4)
 
 
