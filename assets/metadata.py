@@ -1,6 +1,7 @@
 """What an asset's page shows. Users' text goes into code blocks, where it stays text."""
 
 import re
+import textwrap
 from typing import Any
 
 import dagster as dg
@@ -15,7 +16,7 @@ from dagster_pipeline.serving.glimpses import ROWS_MEASURED, TEXT_STAGES
 from dagster_pipeline.storage.folders import Folder
 
 ROW_COUNT = "dagster/row_count"
-_BARS, _BAR_WIDTH = 16, 30
+_BARS, _BAR_WIDTH, _LINE_WIDTH = 16, 24, 72
 
 
 def step_metadata(run: Run, step: Step, facts: dict[str, Any]) -> dict[str, Any]:
@@ -25,13 +26,13 @@ def step_metadata(run: Run, step: Step, facts: dict[str, Any]) -> dict[str, Any]
     if "tokens" in facts:
         metadata |= {"tokens": facts["tokens"], "trained_tokens": facts["trained"]}
     metadata |= {"shards_built": len(work.built), "shards_cached": work.cached}
-    if "schema" in facts:
-        columns = [dg.TableColumn(printable(name), printable(kind)) for name, kind in facts["schema"]]
-        rows = [as_code("\n".join(f"{name}: {text}" for name, text in row.items())) for row in facts["preview"]]
-        metadata |= {"dagster/column_schema": dg.TableSchema(columns), "preview": dg.MetadataValue.md("\n".join(rows))}
     if "lengths" in facts:
         unit = f"characters, in up to {ROWS_MEASURED:,} first rows" if step.name in TEXT_STAGES else "tokens"
         metadata["length_histogram"] = dg.MetadataValue.md(as_code(_bars(facts["lengths"], unit)))
+    if "schema" in facts:
+        columns = [dg.TableColumn(printable(name), printable(kind)) for name, kind in facts["schema"]]
+        rows = [as_code(_row_text(row)) for row in facts["preview"]]
+        metadata |= {"dagster/column_schema": dg.TableSchema(columns), "preview": dg.MetadataValue.md("\n".join(rows))}
     return metadata
 
 
@@ -56,6 +57,12 @@ def as_code(text: str) -> str:
     return f"{fence}text\n{printable(text)}\n{fence}"
 
 
+def _row_text(row: dict[str, str]) -> str:
+    """Wrapped here, as the UI does not wrap a code block."""
+    lines = [line for name, text in row.items() for line in printable(f"{name}: {text}").split("\n")]
+    return "\n".join(textwrap.fill(line, _LINE_WIDTH, break_on_hyphens=False) for line in lines)
+
+
 def _table(rows: list[dict[str, Any]]) -> dg.MetadataValue[Any]:
     columns = [dg.TableColumn(name, "int" if isinstance(value, int) else "string") for name, value in rows[0].items()]
     return dg.MetadataValue.table(list(map(dg.TableRecord, rows)), dg.TableSchema(columns))
@@ -70,4 +77,4 @@ def _bars(lengths: dict[str, Any], unit: str) -> str:
         f"≤ {end:>7,}  {'█' * -(-_BAR_WIDTH * count // max(*counts, 1))} {count:,}"
         for end, count in zip(ends, counts, strict=True)
     ]
-    return "\n".join([f"Length in {unit}: median {lengths['median']:,}, longest {lengths['longest']:,}", *lines])
+    return "\n".join([f"In {unit}:\nmedian {lengths['median']:,}, longest {lengths['longest']:,}", *lines])

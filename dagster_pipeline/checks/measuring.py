@@ -103,7 +103,7 @@ def _measure_labels(found: Findings, labels: NDArray[np.int32], pieces: Pieces, 
     highest = np.maximum.reduceat(labels, offsets_of(pieces.lengths)[:-1][filled])
     trained = int(np.count_nonzero(labels >= 0))
     found.trained_tokens += trained * counted
-    found.untrained += found.examples - len(np.unique(pieces.example[filled][highest >= 0]))
+    found.untrained += found.examples - int(np.count_nonzero(np.bincount(pieces.example[filled][highest >= 0])))
     found.highest_id = max(found.highest_id, int(highest.max(initial=0)))
     if trained + np.count_nonzero(labels == IGNORED) < len(labels):
         found.lowest_id = min(found.lowest_id, int(labels[labels != IGNORED].min()))
@@ -126,9 +126,9 @@ def _column(data: bytes, name: str) -> Ragged:
 
 
 def _seq_lengths(database: duckdb.DuckDBPyConnection, path: str) -> Ragged:
-    rows = [row for (row,) in database.execute(f"SELECT seq_lengths FROM read_parquet({path})").fetchall()]
-    values = np.array([length for row in rows for length in row], np.int64)
-    return Ragged(values, offsets_of(np.array([len(row) for row in rows], np.int64)))
+    query = f"SELECT file_row_number, unnest(seq_lengths) FROM read_parquet({path}, file_row_number = true)"
+    row, length = map(np.asarray, database.execute(query).fetchnumpy().values())
+    return Ragged(length, offsets_of(np.bincount(row)))
 
 
 @contextlib.contextmanager

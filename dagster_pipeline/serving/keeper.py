@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-_GRACE_SECONDS = 8  # for runs to record that they were interrupted
+_GRACE_SECONDS = 5  # for runs to record that they were interrupted
 
 
 def keep(arguments: list[str]) -> None:

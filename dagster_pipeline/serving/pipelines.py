@@ -1,5 +1,6 @@
 """Recipes as Dagster knows them: by a name, with a key and a code version for each step."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -78,5 +79,14 @@ def code_versions(recipe: Recipe) -> dict[StepId, str]:
     versions: dict[StepId, str] = {}
     for step in steps(recipe):
         parents = [versions[parent] for parent in step.parents]
-        versions[step.id] = digest_json([__version__, step.name, step.settings, parents])[:12]
+        versions[step.id] = digest_json([__version__, step.name, _by_value(step.settings), parents])[:12]
     return versions
+
+
+def _by_value(settings: object) -> str:
+    """A default of 0 and a written 0, which is read as 0.0, must give one version."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    return json.dumps(json.loads(json.dumps(settings), parse_float=number))
