@@ -51,10 +51,9 @@ class Reference:
             forms = forms[:1]
         value = ", ".join(self._value(form, path) for form in forms)
         target = self._definitions.get(forms[0].get("$ref", "").rpartition("/")[2], {})
-        meaning = field.get("description") or target.get("description", "").partition(". ")[0].rstrip(".")
-        return (
-            f"| `{key}` | {value} | {'required' if required else shown} | {meaning and meaning.rstrip('.') + '.'} |\n"
-        )
+        about = target.get("description", "")
+        meaning = field.get("description") or "".join(about.partition(". ")[:2]).strip()
+        return f"| `{key}` | {value} | {'required' if required else shown} | {meaning} |\n"
 
     def _value(self, form: Schema, path: str) -> str:
         if name := form.get("$ref", "").rpartition("/")[2]:
@@ -73,7 +72,7 @@ class Reference:
             return f"mapping to {self._value(form['additionalProperties'], f'{path}.NAME')}"
         kind = form.get("format") or {"array": "list", **_TYPES}.get(form.get("type", ""), form.get("type", "any"))
         limits = [f" {word} {form[key]}" for key, word in (("minimum", "from"), ("maximum", "to")) if key in form]
-        return kind + "".join(limits)
+        return f"{kind}{''.join(limits)}"
 
 
 def page() -> str:
