@@ -7,7 +7,7 @@ from typing import Any
 import dagster as dg
 
 from dagster_pipeline.accounting.manifest import Manifest
-from dagster_pipeline.cli.terminal import printable
+from dagster_pipeline.escaping import printable
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.graph import Step
 from dagster_pipeline.locations import without_secrets

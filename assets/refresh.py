@@ -2,8 +2,8 @@
 
 import dagster as dg
 
-from dagster_pipeline.cli.terminal import printable
 from dagster_pipeline.errors import RecipeError, TokenloomError
+from dagster_pipeline.escaping import printable
 from dagster_pipeline.serving.pipelines import Pipeline
 from dagster_pipeline.serving.watching import cache_in_use, has_remote_source, sources_stamp
 

@@ -6,8 +6,8 @@ import dagster as dg
 
 from dagster_pipeline.building import remember
 from dagster_pipeline.checks.verdicts import CHECKS, ChecksFailed, Verdict, check_names
-from dagster_pipeline.cli.terminal import printable
 from dagster_pipeline.errors import RecipeError, TokenloomError
+from dagster_pipeline.escaping import printable
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.execution.shared_tokenizer import SharedTokenizer
 from dagster_pipeline.graph import Step, steps

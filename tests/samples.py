@@ -4,7 +4,7 @@ import json
 import random
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORDS = "warp weft shuttle heddle bobbin reed twill satin linen madder indigo selvedge café 织布 1804 spindle".split(
+WORDS = ["warp", "weft", "shuttle", "heddle", "bobbin", "reed", "twill", "satin", "linen", "café", "织布", "1804"]
     " "
 )
 

@@ -9,14 +9,10 @@ from dagster_pipeline.chat.marking import Conversation
 from dagster_pipeline.chat.template import Refused
 from dagster_pipeline.chat.tracing import Trace, Tracer
 from dagster_pipeline.chat.watching import Reactions
-from dagster_pipeline.errors import BadRow
+from dagster_pipeline.errors import Unusable
 from dagster_pipeline.examples import Flag
 from dagster_pipeline.recipe.tokenizing import Part, TrainOn, Turns
 from dagster_pipeline.records import Message
-
-
-class Unusable(BadRow):
-    """A row is well formed, but there is nothing to learn from it."""
 
 
 class Policy(NamedTuple):

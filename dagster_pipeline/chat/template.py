@@ -19,6 +19,8 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 class Refused(BadRow):
     """The template raised an error for a conversation, or would leave part of it out."""
 
+    kind = "refused"
+
 
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> jinja2.Template:

@@ -17,6 +17,7 @@ import duckdb
 import numpy as np
 from numpy.typing import NDArray
 
+from dagster_pipeline.arrays import flat
 from dagster_pipeline.checks.findings import LABELLED, Findings
 from dagster_pipeline.database import connect
 from dagster_pipeline.examples import IGNORED, Ragged, offsets_of
@@ -120,9 +121,7 @@ def _hash_examples(ids: NDArray[np.int32], pieces: Pieces) -> Hashes:
 
 
 def _column(data: bytes, name: str) -> Ragged:
-    chunks = from_parquet(data, [name])[name]
-    lists = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-    return Ragged(np.from_dlpack(lists.values), np.from_dlpack(lists.offsets).astype(np.int64))
+    return flat(from_parquet(data, [name])[name])
 
 
 def _seq_lengths(database: duckdb.DuckDBPyConnection, path: str) -> Ragged:

@@ -1,6 +1,5 @@
 """The `encode` stage's work on one shard of records."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -11,7 +10,6 @@ import pyarrow as pa
 from dagster_pipeline.arrays import arrow_view
 from dagster_pipeline.encoders.calling import ENTITY_LIMITS, WINDOW_ROWS, Columns, allows_entities, call, takes_entities
 from dagster_pipeline.encoders.columns import Encoded, column_type
-from dagster_pipeline.encoders.conventions import Conventions, conventions_of
 from dagster_pipeline.encoders.layout import lay_out
 from dagster_pipeline.encoders.windows import too_long
 from dagster_pipeline.errors import BadRow, TokenizerError
@@ -28,7 +26,7 @@ class _TooLong(BadRow):
 def encode_records(records: pa.Table, tokenizer: Tokenizer, settings: Encode, max_length: int) -> Tokenized:
     """What the `transformers` tokenizer gives for each record. A row that it cannot fit or refuses is a reject."""
     texts, pairs = records["text"].combine_chunks(), records["text_pair"].combine_chunks()
-    conventions = _conventions(tokenizer)
+    conventions = tokenizer.facts.conventions
     if conventions and conventions.cover(settings):
         encoded = lay_out(texts, pairs, tokenizer, conventions, settings, max_length)
     else:
@@ -43,11 +41,6 @@ def encode_records(records: pa.Table, tokenizer: Tokenizer, settings: Encode, ma
         Reject(row, kind, reason, excerpt(texts[row].as_py())) for row, (kind, reason) in encoded.failures.items()
     ]
     return Tokenized(pa.Table.from_arrays(list(columns.values()), list(columns)), rejects)
-
-
-@functools.lru_cache(maxsize=1)
-def _conventions(tokenizer: Tokenizer) -> Conventions | None:
-    return conventions_of(tokenizer.transformers)
 
 
 def _call_each(records: pa.Table, tokenizer: Tokenizer, settings: Encode, max_length: int) -> Encoded:

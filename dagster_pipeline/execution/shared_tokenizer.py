@@ -9,7 +9,7 @@ import msgspec
 from dagster_pipeline.hashing import digest_json
 from dagster_pipeline.recipe.tokenizing import TokenizerSpec
 from dagster_pipeline.storage.store import Blob, Store, Unit, blob_name
-from dagster_pipeline.tokenizer import resolving
+from dagster_pipeline.tokenizer.resolving import fingerprint, resolve
 
 if TYPE_CHECKING:
     from dagster_pipeline.tokenizer.loaded import Tokenizer
@@ -44,8 +44,8 @@ class SharedTokenizer:
 
     @property
     def key(self) -> str | None:
-        fingerprint = resolving.fingerprint(self._spec, self._base)
-        return fingerprint and digest_json(["tokenizer", fingerprint])
+        content = fingerprint(self._spec, self._base)
+        return content and digest_json(["tokenizer", content])
 
     def cached(self) -> Unit | None:
         unit = self._store.receipts([key])[0] if (key := self.key) else None
@@ -75,7 +75,7 @@ class SharedTokenizer:
         return self.start().result().facts
 
     def _resolve(self) -> Unit:
-        files = resolving.resolve(self._spec, self._base)
+        files = resolve(self._spec, self._base)
         blobs = {name: self._store.put(data, "bin") for name, data in files.items()}
         unit = Unit(blobs, msgspec.json.decode(files["tokenloom.json"]))
         if key := self.key:

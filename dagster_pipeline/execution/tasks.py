@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 
 from dagster_pipeline.hashing import digest_bytes
-from dagster_pipeline.storage.store import Store, Unit
+from dagster_pipeline.storage.store import Blob, Store, Unit
 
 T = TypeVar("T")
 
@@ -44,6 +44,17 @@ class Task(msgspec.Struct, frozen=True):
 
     def run(self, store: Store) -> Unit:
         raise NotImplementedError
+
+
+class RowTask(Task, frozen=True):
+    """A task on one shard of raw rows."""
+
+    rows: Blob
+    text_size: Unkeyed[int]
+
+    @property
+    def size(self) -> int:
+        return self.text_size.value
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,15 @@ from dagster_pipeline.storage.store import Store, Unit
 
 class ForAxolotl(Conversion, frozen=True):
     def run(self, store: Store) -> Unit:
-        from dagster_pipeline.exports.lists import all_attended, flat, put_rows
+        from dagster_pipeline.arrays import flat
+        from dagster_pipeline.exports.files import put_rows
+        from dagster_pipeline.exports.rows import all_attended, to_table
 
         table = self.table(store).combine_chunks()
         ids = table["input_ids"]
         labels = table["labels"] if "labels" in table.column_names else ids
         columns = {"input_ids": ids, "attention_mask": all_attended(flat(ids)), "labels": labels}
-        return Unit({"data": put_rows(store, columns)})
+        return Unit({"data": put_rows(store, to_table(columns))})
 
 
 def convert(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Converted:

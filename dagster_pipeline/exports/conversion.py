@@ -10,7 +10,7 @@ from dagster_pipeline.exports.card import WriteCard
 from dagster_pipeline.exports.converted import Converted, named
 from dagster_pipeline.exports.writing import DataFile
 from dagster_pipeline.locations import is_url
-from dagster_pipeline.recipe.schema import OutputFormat, Recipe
+from dagster_pipeline.recipe.schema import OutputFormat
 from dagster_pipeline.stages.group import group
 
 _CARRY_MEDIA = ("parquet", "jsonl", "llamafactory")
@@ -37,11 +37,6 @@ _CONVERTERS: dict[OutputFormat, Callable[[Run, list[DataFile], dict[str, Any]], 
     "megatron": megatron.convert,
     "jsonl": jsonl.convert,
 }
-
-
-def record_columns(recipe: Recipe) -> list[str]:
-    """The columns of the canonical record that the format needs beside the tokens. TRL's gathers its own."""
-    return []
 
 
 def convert(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Converted:

@@ -29,7 +29,7 @@ def _values(column: "pa.Array") -> list[Any]:
     """Kept fields that Parquet holds as JSON text are values again."""
     import pyarrow as pa
 
-    from dagster_pipeline.exports.lists import flat
+    from dagster_pipeline.arrays import flat
     from dagster_pipeline.exports.rows import TOKEN_LIST
 
     if column.type == TOKEN_LIST:

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dagster_pipeline.arrays import flat, lists
 from dagster_pipeline.examples import IGNORED, Ragged, id_dtype, offsets_of
-from dagster_pipeline.exports.lists import all_attended, flat, lists
+from dagster_pipeline.exports.rows import all_attended
 from dagster_pipeline.locations import is_url
 from dagster_pipeline.recipe.tokenizing import Stage
 from dagster_pipeline.tokenizer.loaded import Tokenizer

@@ -28,8 +28,8 @@ class WritePair(Task, frozen=True):
     def run(self, store: Store) -> Unit:
         import numpy as np
 
+        from dagster_pipeline.arrays import flat
         from dagster_pipeline.examples import offsets_of
-        from dagster_pipeline.exports.lists import flat
         from dagster_pipeline.storage.tables import get_table
 
         tokens, parts = bytearray(), []

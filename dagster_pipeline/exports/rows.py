@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dagster_pipeline.arrays import lists
 from dagster_pipeline.examples import Ragged, labels_of, offsets_of
 from dagster_pipeline.exports.mismatching import partners
 from dagster_pipeline.kept import Shape, kept_column
 from dagster_pipeline.planning.packing import Layout
 from dagster_pipeline.recipe.tokenizing import Stage
 
-# Parquet writes and reads lists that can hold no null several times faster.
 TOKEN_LIST = pa.list_(pa.field("element", pa.int32(), nullable=False))
 
-_INTERNAL = ("record", "flags", "ids", "spans", "rejected_ids", "rejected_spans", "media")
+_INTERNAL = ("record", "flags", "ids", "spans", "rejected_ids", "rejected_spans")
 _MEDIA_COLUMNS = {"image": "images", "video": "videos", "audio": "audios"}
 
 
@@ -36,7 +36,7 @@ def token_columns(
         return _prefixed("chosen_", chosen) | _prefixed("rejected_", rejected)
     columns = _sequences(examples, "", layout, id_type)
     if layout and packed:
-        return columns | {"seq_lengths": _token_list(_row_starts(layout), layout.length.astype(np.int32))}
+        return columns | {"seq_lengths": lists(layout.length.astype(np.int32), _row_starts(layout))}
     others = [name for name in examples.column_names if name not in _INTERNAL]
     return columns | {name: examples[name].combine_chunks() for name in others}
 
@@ -52,26 +52,27 @@ def kl_columns(examples: pa.Table, id_type: np.dtype[Any], max_length: int) -> d
     return _prefixed("kl_", _sequences(examples, "", layout, id_type))
 
 
-def record_columns(
-    records: pa.Table, layout: Layout | None, kept: dict[str, Shape], packed: bool = False
-) -> dict[str, pa.Array]:
-    """Kept fields, media paths, and any other columns of the examples' records. A packed row lists its examples'."""
-    records = records if layout is None else records.take(layout.example)
-    starts = _row_starts(layout) if layout and packed else None
-    columns = {name: records[name].combine_chunks() for name in records.column_names if name not in ("keep", "media")}
+def record_columns(records: pa.Table, layout: Layout, kept: dict[str, Shape], packed: bool) -> dict[str, pa.Array]:
+    """Kept fields and media paths, from the examples' records. A packed row lists those of its examples."""
+    records, starts = records.take(layout.example), _row_starts(layout)
+    columns = {}
     if kept:
         fields = [msgspec.json.decode(text or "{}") for text in records["keep"].to_pylist()]
-        columns |= {name: kept_column([row.get(name) for row in fields], shape) for name, shape in kept.items()}
-    if starts is not None:
-        columns = {name: pa.ListArray.from_arrays(starts, column) for name, column in columns.items()}
+        for name, shape in kept.items():
+            values = kept_column([row.get(name) for row in fields], shape)
+            columns[name] = pa.ListArray.from_arrays(starts, values) if packed else values
     if "media" in records.column_names:
-        media = [items or [] for items in records["media"].to_pylist()]
-        if starts is not None:
-            media = [[item for items in media[a:b] for item in items] for a, b in itertools.pairwise(starts)]
+        each = records["media"].to_pylist()
+        media = [[item for items in each[a:b] for item in items or []] for a, b in itertools.pairwise(starts)]
         for kind, name in _MEDIA_COLUMNS.items():
             paths = [[item["path"] for item in items if item["kind"] == kind] for items in media]
             columns[name] = pa.array(paths, pa.list_(pa.string()))
     return columns
+
+
+def all_attended(ids: Ragged) -> pa.Array:
+    """The attention mask of unpadded rows."""
+    return lists(np.ones(len(ids.values), np.int8), ids.offsets)
 
 
 def to_table(columns: dict[str, pa.Array]) -> pa.Table:
@@ -89,21 +90,17 @@ def _sequences(examples: pa.Table, side: str, layout: Layout | None, id_type: np
     values = np.concatenate([ids.values[start:end] for start, end in runs], dtype=np.int32)
     pieces = Ragged(values, offsets_of(layout.length))
     offsets = pieces.offsets[_row_starts(layout)]
-    columns = {"input_ids": _token_list(offsets, values)}
+    columns = {"input_ids": lists(values, offsets)}
     if f"{side}spans" in examples.column_names:
         spans = Ragged.from_binary(examples[f"{side}spans"].take(layout.example), np.int32)
         start, length = (np.repeat(column, spans.lengths) for column in (layout.start, layout.length))
         within = Ragged(np.clip(spans.values - start, 0, length), spans.offsets)
-        columns["labels"] = _token_list(offsets, labels_of(pieces, within))
+        columns["labels"] = lists(labels_of(pieces, within), offsets)
     return columns
 
 
 def _row_starts(layout: Layout) -> NDArray[np.int32]:
     return offsets_of(np.bincount(layout.row)).astype(np.int32)
-
-
-def _token_list(offsets: NDArray[Any], values: NDArray[np.int32]) -> pa.Array:
-    return pa.ListArray.from_arrays(offsets.astype(np.int32), values, type=TOKEN_LIST)
 
 
 def _prefixed(prefix: str, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:

@@ -45,7 +45,8 @@ class ForTrl(Conversion, frozen=True):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        from dagster_pipeline.exports.lists import put_rows
+        from dagster_pipeline.exports.files import put_rows
+        from dagster_pipeline.exports.rows import to_table
         from dagster_pipeline.exports.trl_rows import trl_columns
 
         file = pq.ParquetFile(pa.BufferReader(store.get(self.data.blob)))
@@ -54,7 +55,7 @@ class ForTrl(Conversion, frozen=True):
         sources = self.sources.read(store) if self.sources else [0] * records.num_rows
         settings = [self.settings[source] for source in sources]
         columns = trl_columns(rows, records, self.stage, self.contents, settings, self.tokenizer.load(store))
-        return Unit({"data": put_rows(store, columns)})
+        return Unit({"data": put_rows(store, to_table(columns))})
 
 
 def convert(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Converted:

@@ -1,6 +1,6 @@
 """Writing each window as a Parquet file. Every output format starts from these files."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -17,8 +17,6 @@ from dagster_pipeline.storage.store import Blob, Store, Unit
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-_ROW_GROUP_TOKENS = 1 << 20
 
 
 class DataFile(Struct, frozen=True):
@@ -42,8 +40,6 @@ class RowFormat(Struct, frozen=True):
 
 
 class WriteWindow(Task, frozen=True):
-    version: ClassVar[int] = 2
-
     content: str
     layout: Blob
     format: RowFormat
@@ -72,20 +68,9 @@ class WriteWindow(Task, frozen=True):
         return rows.to_table(columns)
 
     def run(self, store: Store) -> Unit:
-        from dagster_pipeline.exports.rows import TOKEN_LIST
-        from dagster_pipeline.storage.tables import to_parquet
+        from dagster_pipeline.exports.files import put_rows
 
-        table = self.rows(store)
-        tokens = [f"{field.name}.list.element" for field in table.schema if field.type == TOKEN_LIST]
-        data = to_parquet(
-            table,
-            compression="lz4",
-            column_encoding=dict.fromkeys(tokens, "BYTE_STREAM_SPLIT"),  # the high bytes of ids compress to nothing
-            row_group_size=max(1, table.num_rows * _ROW_GROUP_TOKENS // len(table.column(0).chunk(0).values)),
-            write_batch_size=1 << 16,
-            write_statistics=[path for path in tokens if "input_ids." in path],  # the checks read the ids' range there
-        )
-        return Unit({"data": store.put(data, "parquet")})
+        return Unit({"data": put_rows(store, self.rows(store))})
 
 
 def kept_shapes(shards: list[RecordShard]) -> dict[str, Any]:
@@ -93,11 +78,10 @@ def kept_shapes(shards: list[RecordShard]) -> dict[str, Any]:
     return {name: common_shape(shard.kept_shape.get(name) for shard in shards) for name in names}
 
 
-def window_tasks(run: Run, record_columns: list[str]) -> list[WriteWindow]:
-    """`record_columns` are wanted beside the kept fields and media paths."""
+def window_tasks(run: Run) -> list[WriteWindow]:
     recipe, windows, shards = run.recipe, run.step(pack), run.step(group).shards
     kept = kept_shapes(shards)
-    columns = record_columns + ["keep"] * bool(kept) + ["media"] * any(shard.media for shard in shards)
+    columns = ["keep"] * bool(kept) + ["media"] * any(shard.media for shard in shards)
     packed = recipe.pack_strategy != "none"
     form = RowFormat(recipe.stage, packed, recipe.max_length, run.tokenizer.facts["vocabulary_size"], kept, columns)
     examples = Tables({number: shard.examples for number, shard in enumerate(run.step(tokenize))}, "example")
@@ -114,8 +98,8 @@ def window_tasks(run: Run, record_columns: list[str]) -> list[WriteWindow]:
     ]
 
 
-def write_windows(run: Run, record_columns: list[str]) -> list[DataFile]:
-    tasks = window_tasks(run, record_columns)
+def write_windows(run: Run) -> list[DataFile]:
+    tasks = window_tasks(run)
     deliveries = [[task.examples.value for task in tasks], [t.records.value for t in tasks if t.format.record_columns]]
     return [
         DataFile(window.split, unit.files["data"], window.rows, window.batch.size)

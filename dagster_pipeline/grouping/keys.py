@@ -16,7 +16,7 @@ _NAMED_DEPTH = 4
 
 
 class Keys(NamedTuple):
-    """Each row's 128-bit key in two halves, whether all its key fields are missing or null, and which fields occur."""
+    """Each row's 128-bit key in two halves, whether all its key fields are blank, and which fields occur."""
 
     high: NDArray[np.uint64]
     low: NDArray[np.uint64]
@@ -41,8 +41,11 @@ def key_hashes(rows: Sequence[Row], by: Sequence[str]) -> Keys:
     except (TypeError, UnicodeError) as error:
         raise DataError(f"Cannot group by {', '.join(by)}: a value is not JSON data ({error}).") from error
     high, low = np.frombuffer(digests, "<u8").reshape(-1, 2).T.copy()
-    null_high, null_low = np.frombuffer(xxhash.xxh3_128_digest(encode([None] * len(by))), "<u8")
-    return Keys(high, low, (high == null_high) & (low == null_low), found)
+    keyless = np.ones(len(rows), bool)
+    for values in columns:  # an empty text too, as that is how a CSV file leaves a field out
+        for row in np.flatnonzero(keyless).tolist():
+            keyless[row] = encode(values[row]) in (b"null", b'""')
+    return Keys(high, low, keyless, found)
 
 
 def _plain(value: Any) -> Any:

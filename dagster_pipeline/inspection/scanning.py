@@ -65,7 +65,7 @@ def chunks(run: Run, step: Step, first_rows: int | None = None) -> list[Chunk]:
         blobs = [shard.rows if step.name == "load" else shard.records for shard in result.shards]
         return [partial(_labelled, partial(get_table, run.store, blob), source=step.source) for blob in blobs]
     if step.name == "pack":
-        tasks = zip(window_tasks(run, []), result, strict=True)
+        tasks = zip(window_tasks(run), result, strict=True)
         return [partial(_labelled, partial(task.rows, run.store), split=window.split) for task, window in tasks]
     if step.name == "export":
         return [partial(_labelled, partial(get_table, run.store, file.blob), split=file.split) for file in result.data]

@@ -85,6 +85,8 @@ def _weights(recipe: Recipe) -> Iterator[Problem]:
 def _stage(recipe: Recipe) -> Iterator[Problem]:
     if recipe.pack_strategy != "none" and recipe.stage not in ("pt", "sft"):
         yield "pack.strategy", f"only pt and sft examples can be packed, and the stage is {recipe.stage}"
+    if recipe.group and recipe.group.reduce and (problem := recipe.group.reduce.problem_with(recipe.stage)):
+        yield "group.reduce", problem
 
 
 def _settings(recipe: Recipe) -> list[Tokenize]:

@@ -6,13 +6,14 @@ from typing import Any
 
 from dagster_pipeline.accounting.manifest import COUNT_NAMES, Manifest
 from dagster_pipeline.checks.verdicts import CHECKS
-from dagster_pipeline.cli.terminal import printable
+from dagster_pipeline.escaping import printable
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.execution.tasks import Task
 from dagster_pipeline.reporting import surveys
 from dagster_pipeline.reporting.changes import changes
 from dagster_pipeline.reporting.flow import LEFT_OUT, counted, flow
 from dagster_pipeline.reporting.samples import SampleExamples
+from dagster_pipeline.stages.group import group
 from dagster_pipeline.stages.mix import mix
 from dagster_pipeline.stages.tokenize import tokenize
 from dagster_pipeline.storage.store import Unit
@@ -27,8 +28,8 @@ def report(run: Run, tallied: Unit, manifest: Manifest, previous: Manifest | Non
     }
     if recipe.pack_strategy != "none":
         tasks["packing"] = surveys.row_lengths(run)
-    if recipe.group:
-        tasks["groups"] = surveys.group_sizes(run, recipe.group.by)
+    if keyed := run.step(group).keyed:
+        tasks["groups"] = surveys.GroupSizes(keyed)
     if manifest["rejects"]:
         tasks["rejects"] = surveys.RejectReasons(tallied.files["rejected"])
     facts = {name: unit.facts for name, unit in zip(tasks, run.map(list(tasks.values()), counted=False), strict=True)}

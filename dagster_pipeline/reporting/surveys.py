@@ -7,9 +7,8 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from dagster_pipeline.execution.run import Run
-from dagster_pipeline.execution.tasks import Task, Unkeyed
-from dagster_pipeline.stages.group import HashKeys, TieGroups, group
-from dagster_pipeline.stages.merge import merge
+from dagster_pipeline.execution.tasks import Task
+from dagster_pipeline.stages.group import group
 from dagster_pipeline.stages.pack import pack
 from dagster_pipeline.storage.store import Blob, Store, Unit
 
@@ -132,10 +131,3 @@ def row_lengths(run: Run) -> RowLengths:
     windows = run.step(pack)
     layouts = [window.layout for window in windows]
     return RowLengths(layouts, windows[0].batch.references, run.step(group).sources, run.recipe.max_length)
-
-
-def group_sizes(run: Run, by: list[str]) -> GroupSizes:
-    """The group stage does not hand on its keys, so they are looked up in the cache."""
-    merged = run.step(merge)
-    keys = run.map([HashKeys(shard.rows, by, Unkeyed(shard.size)) for shard in merged.loaded], counted=False)
-    return GroupSizes(run.one(TieGroups(merged.plan, keys, by), counted=False).files["keyed"])

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.execution.shared_tokenizer import SharedTokenizer
@@ -14,7 +14,10 @@ from dagster_pipeline.reporting import surveys
 from dagster_pipeline.reporting.samples import decoded
 from dagster_pipeline.stages.group import group
 from dagster_pipeline.stages.mix import mix
-from dagster_pipeline.storage.store import Store, Unit
+from dagster_pipeline.storage.store import Blob, Store, Unit
+
+if TYPE_CHECKING:
+    import polars as pl
 
 Connect = Callable[[], AbstractContextManager[Any]]  # as `database.connect`, which is slow to import
 
@@ -48,13 +51,15 @@ class Glimpse(Task, frozen=True):
             facts["rows"] = sum(shard.count for shard in result.shards)
         if step.name == "pack":  # its rows are not gathered until export
             parts: list[Chunk] = [partial(get_plan, store, result[0].layout)] if result else []
+        elif step.name == "export":
+            parts = [partial(_first_rows, store, result.data[0].blob)]
         else:
             parts = chunks(run, step, ROWS_MEASURED if is_text else _ROWS_SHOWN)
         if not parts:
             return Unit({}, facts)
         frame = parts[0]().head(ROWS_MEASURED if is_text else _ROWS_SHOWN)
         with self.connect.value() as database:
-            relation = database.from_arrow(frame.clear().drop(["split"] * (step.name == "export")))
+            relation = database.from_arrow(frame.clear())
             facts["schema"] = list(zip(relation.columns, map(str, relation.types), strict=True))
         rows = [_present(row) for row in frame.to_dicts()]
         if is_text:
@@ -71,6 +76,12 @@ class Glimpse(Task, frozen=True):
                 row[sequence["side"] or "decoded"] = "".join(marked)
         texts = {key: it if isinstance(it, str) else json.dumps(it, ensure_ascii=False) for key, it in row.items()}
         return {key: text[:_CHARACTERS_SHOWN] + "…" * (len(text) > _CHARACTERS_SHOWN) for key, text in texts.items()}
+
+
+def _first_rows(store: Store, file: Blob) -> "pl.DataFrame":
+    import polars as pl
+
+    return pl.read_parquet(store.get(file), n_rows=_ROWS_SHOWN)
 
 
 def _present(value: Any) -> Any:

@@ -66,7 +66,8 @@ class Rejected(Struct, frozen=True):
 class Grouped(Struct, frozen=True):
     """The records to tokenize. The plan's `shard` is a position in `shards` and in `sources`.
 
-    `rejected` lists what reducing rejected, for each source, and `ties` is how many tied pairs it dropped.
+    `rejected` lists what reducing rejected, for each source, and `ties` is how many tied pairs it dropped. Under
+    `group`, `keyed` is the plan of the rows with their keys.
     """
 
     plan: Blob
@@ -75,6 +76,7 @@ class Grouped(Struct, frozen=True):
     shards: list[RecordShard]
     rejected: list[list[Rejected]]
     ties: int
+    keyed: Blob | None
 
 
 def with_rejects(store: Store, unit: Unit, rejects: Sequence[Reject]) -> Unit:

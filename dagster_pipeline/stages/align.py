@@ -7,7 +7,7 @@ from msgspec import Struct
 from dagster_pipeline.accounting import tolerance
 from dagster_pipeline.errors import BadRow
 from dagster_pipeline.execution.run import Run
-from dagster_pipeline.execution.tasks import Task, Unkeyed
+from dagster_pipeline.execution.tasks import RowTask, Unkeyed
 from dagster_pipeline.formats.named_fields import absent_fields, require_fields
 from dagster_pipeline.formats.parsing import dump_row, parse_row
 from dagster_pipeline.recipe.source import Source
@@ -15,7 +15,7 @@ from dagster_pipeline.recipe.tokenizing import Stage
 from dagster_pipeline.rejects import Reject, excerpt
 from dagster_pipeline.shards.handles import RecordShard, Rejected, with_rejects
 from dagster_pipeline.stages.load import load
-from dagster_pipeline.storage.store import Blob, Store, Unit
+from dagster_pipeline.storage.store import Store, Unit
 
 
 class Aligned(Struct, frozen=True):
@@ -31,15 +31,9 @@ def row_layout(source: Source) -> Source:
     return Source(path="-", format=source.format, columns=source.columns, tags=source.tags, keep=source.keep)
 
 
-class AlignShard(Task, frozen=True):
-    rows: Blob
+class AlignShard(RowTask, frozen=True):
     layout: Source
     stage: Stage
-    text_size: Unkeyed[int]
-
-    @property
-    def size(self) -> int:
-        return self.text_size.value
 
     def run(self, store: Store) -> Unit:
         from dagster_pipeline.formats.aligner import Aligner
@@ -53,15 +47,8 @@ class AlignShard(Task, frozen=True):
         return with_rejects(store, unit, aligned.rejects)
 
 
-class ParseShard(Task, frozen=True):
+class ParseShard(RowTask, frozen=True):
     """Rows that will be reduced need not suit the stage yet, so they only have to parse."""
-
-    rows: Blob
-    text_size: Unkeyed[int]
-
-    @property
-    def size(self) -> int:
-        return self.text_size.value
 
     def run(self, store: Store) -> Unit:
         from dagster_pipeline.shards.indexing import index_raw_rows
@@ -84,7 +71,7 @@ def align(run: Run, name: str) -> Aligned:
         [
             ParseShard(shard.rows, Unkeyed(shard.size))
             if recipe.reduces
-            else AlignShard(shard.rows, layout, recipe.stage, Unkeyed(shard.size))
+            else AlignShard(shard.rows, Unkeyed(shard.size), layout, recipe.stage)
             for shard in loaded.shards
         ]
     )

@@ -9,7 +9,7 @@ from dagster_pipeline.accounting.tally import tally
 from dagster_pipeline.checks.verdicts import check_output
 from dagster_pipeline.errors import DataError
 from dagster_pipeline.execution.run import Run
-from dagster_pipeline.exports.conversion import convert, record_columns
+from dagster_pipeline.exports.conversion import convert
 from dagster_pipeline.exports.writing import DataFile, write_windows
 from dagster_pipeline.publishing.publish import publish
 from dagster_pipeline.recipe.schema import Recipe
@@ -25,7 +25,7 @@ def export(run: Run) -> Exported:
     tallied = tally(run)
     manifest = make_manifest(run, tallied.facts)
     _require_rows(run.recipe, manifest)
-    data = write_windows(run, record_columns(run.recipe))
+    data = write_windows(run)
     manifest["checks"] = check_output(run, data, manifest["splits"])
     converted = convert(run, data, manifest)
     manifest["trainer_config"] = converted.trainer_config

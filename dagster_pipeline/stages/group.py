@@ -5,21 +5,15 @@ from typing import Any
 
 from dagster_pipeline.errors import BadRow
 from dagster_pipeline.execution.run import Run
-from dagster_pipeline.execution.tasks import Task, Unkeyed
+from dagster_pipeline.execution.tasks import RowTask, Task, Unkeyed
 from dagster_pipeline.shards.handles import Grouped, Rejected
 from dagster_pipeline.stages.merge import merge
 from dagster_pipeline.stages.reduce import reduce_groups
 from dagster_pipeline.storage.store import Blob, Store, Unit
 
 
-class HashKeys(Task, frozen=True):
-    rows: Blob
+class HashKeys(RowTask, frozen=True):
     by: list[str]
-    text_size: Unkeyed[int]
-
-    @property
-    def size(self) -> int:
-        return self.text_size.value
 
     def run(self, store: Store) -> Unit:
         from dagster_pipeline.formats.parsing import parse_row
@@ -74,9 +68,10 @@ class TieGroups(Task, frozen=True):
 def group(run: Run) -> Grouped:
     merged, settings = run.step(merge), run.recipe.group
     by = settings.by if settings else []
-    keys = run.map([HashKeys(shard.rows, by, Unkeyed(shard.size)) for shard in merged.loaded]) if settings else None
+    keys = run.map([HashKeys(shard.rows, Unkeyed(shard.size), by) for shard in merged.loaded]) if settings else None
     tied = run.one(TieGroups(merged.plan, keys, by))
-    if settings and settings.reduce and keys:
-        return reduce_groups(run, merged, tied.files["keyed"], settings.reduce)
+    keyed = tied.files.get("keyed")
+    if settings and settings.reduce and keyed:
+        return reduce_groups(run, merged, keyed, settings.reduce)
     rejected: list[list[Rejected]] = [[] for _ in run.recipe.sources]
-    return Grouped(tied.files["plan"], tied.files["members"], merged.sources, merged.shards, rejected, ties=0)
+    return Grouped(tied.files["plan"], tied.files["members"], merged.sources, merged.shards, rejected, 0, keyed)

@@ -106,7 +106,7 @@ class OrderReduced(Task, frozen=True):
 
         from dagster_pipeline.planning.plans import GROUPED, MEMBERS, get_plan, put_plan, stack
 
-        schema = GROUPED | pl.Schema({"first": pl.Int64, "origin": pl.List(pl.Int64)})
+        schema = GROUPED | pl.Schema({"first": pl.Int64(), "origin": pl.List(pl.Int64)})
         frames = []
         for shard, (references, index, members) in enumerate(self.buckets):
             rows, records = get_plan(store, references), get_plan(store, index)
@@ -157,4 +157,5 @@ def reduce_groups(run: Run, merged: Merged, keyed: Blob, reduce: Reduce) -> Grou
         [RecordShard.of(unit) for unit in units],
         rejected,
         sum(unit.facts["ties"] for unit in units),
+        keyed,
     )

@@ -95,12 +95,13 @@ def _options(recipe: Recipe, name: str) -> Options:
     )
 
 
-def _media_identity(location: str) -> str | None:
+def _media_identity(folder: str, path: str) -> str | None:
     """None for a file that cannot be read; its rows are rejected until it can."""
     try:
-        if is_url(location):
-            filesystem, path = open_filesystem(location, {})
-            return str(filesystem.ukey(path))
+        if is_url(folder):
+            filesystem, root = open_filesystem(folder, {})
+            return str(filesystem.ukey(f"{root}/{path}"))
+        location = os.path.join(folder, path)
         return digest_file(location) if os.path.isfile(location) else None
     except (OSError, ValueError):
         return None
@@ -122,7 +123,7 @@ def tokenize(run: Run) -> list[ExampleShard]:
             tokenizer,
             options[source],
             recipe.encode if recipe.stage == "encode" else None,
-            [None if is_url(path) else identity(os.path.join(folders[source], path)) for path in shard.media],
+            [None if is_url(path) else identity(folders[source], path) for path in shard.media],
             Unkeyed(shard),
             Unkeyed(folders[source]),
             Unkeyed(run.tokenizer.facts["vocabulary_size"]),

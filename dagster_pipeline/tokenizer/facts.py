@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
+from dagster_pipeline.encoders.conventions import Conventions
+
 FACTS_FILE = "tokenloom.json"
 
 
@@ -28,6 +30,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     has_processor: bool
     trust_remote_code: bool
     notes: list[str]
+    conventions: Conventions | None
 
 
 def read_facts(files: Mapping[str, bytes]) -> Facts:

@@ -37,6 +37,8 @@ class Tokenizer:
     def transformers(self) -> Any:
         from transformers import AutoTokenizer
 
+        if "ice_text.model" in self.files:
+            import dagster_pipeline.encoders.chatglm  # noqa: F401  (registers its class)
         return AutoTokenizer.from_pretrained(self._folder.name, trust_remote_code=self.facts.trust_remote_code)
 
     @cached_property

@@ -13,6 +13,7 @@ import msgspec
 
 from dagster_pipeline.chat.notes import template_notes
 from dagster_pipeline.chat.template import compile_template
+from dagster_pipeline.encoders.conventions import conventions_of
 from dagster_pipeline.errors import TokenizerError, TokenloomError, suggest
 from dagster_pipeline.locations import without_secrets
 from dagster_pipeline.recipe.tokenizing import TokenizerSpec
@@ -29,7 +30,7 @@ def resolve_here(spec: TokenizerSpec, base: str) -> dict[str, bytes]:
     if spec.family is not None:
         from dagster_pipeline.encoders.families import load_family
 
-        tokenizer = load_family(spec.family, str(local_path(spec.name, base) or spec.name))
+        tokenizer = load_family(spec.family, str(local_path(spec.name, base) or spec.name), revision=spec.revision)
         processor_files: dict[str, bytes] = {}
     else:
         tokenizer, processor_files = _load(spec.name, spec.revision, spec.trust_remote_code, base)
@@ -164,6 +165,7 @@ def _facts(
         bos_id=tokenizer.bos_token_id,
         eos_id=tokenizer.eos_token_id,
         pad_id=tokenizer.pad_token_id,
+        conventions=conventions_of(tokenizer),
         prefix_ids=_prefix_ids(tokenizer),
         added_tokens=contents,
         control_tokens=[

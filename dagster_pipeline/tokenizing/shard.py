@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from dagster_pipeline.chat.dialect import PLACEHOLDER, Dialect
-from dagster_pipeline.chat.examples import Policy, Rendering, Unusable, prepare
+from dagster_pipeline.chat.examples import Policy, Rendering, prepare
 from dagster_pipeline.chat.marking import Conversation
 from dagster_pipeline.chat.shapes import Shapes
 from dagster_pipeline.chat.template import ChatTemplate, Refused
@@ -100,8 +100,7 @@ class Shard:
             self.reasons.setdefault(int(row), (kind, reason))
 
     def reject_for(self, rows: Iterable[int], error: BadRow) -> None:
-        kinds: dict[type, Kind] = {Refused: "refused", Unusable: "unusable"}
-        self.reject(rows, kinds.get(type(error), "malformed"), str(error))
+        self.reject(rows, error.kind, str(error))
 
     def rejects(self) -> list[Reject]:
         rows = sorted(self.reasons)

@@ -11,7 +11,7 @@ from filelock import FileLock
 from dagster_pipeline.building import building, remember
 from dagster_pipeline.errors import OutputError, RecipeError
 from dagster_pipeline.execution.executors import make_executor
-from dagster_pipeline.exports.lists import to_arrow_stream
+from dagster_pipeline.exports.files import to_arrow_stream
 from dagster_pipeline.extras import require
 from dagster_pipeline.graph import steps
 from dagster_pipeline.hashing import digest_bytes, digest_json

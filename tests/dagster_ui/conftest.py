@@ -1,10 +1,10 @@
 import shutil
 
 import pytest
-from dagster_ui.harness import Demo
-from samples import chats
 
 from dagster_pipeline import build
+from dagster_ui.harness import Demo
+from samples import chats
 
 
 @pytest.fixture(scope="session")

@@ -2,14 +2,33 @@
 
 import contextlib
 import json
+import random
 import shutil
 
 from playwright.sync_api import sync_playwright
+
 from projects import Project
-from samples import MODEL
+from samples import MODEL, chats, sentence
 
 HOSTILE = "<script>document.title='run'</script> <img src=x> ``` **bold** [link](x) \x1b[31m \u202e"
 HOSTILE_SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
+
+RNG = random.Random(0)
+DOCUMENTS = [{"text": f"{n} {sentence(RNG, RNG.randint(1, 90))}"} for n in range(40)]
+PAIRS = [{"prompt": f"Question {n}", "chosen": sentence(RNG, 9), "rejected": sentence(RNG, 3)} for n in range(40)]
+LABELLED = [{"prompt": f"Question {n}", "completion": sentence(RNG, 6), "label": n % 3 > 0} for n in range(40)]
+KINDS = {
+    "sft": (chats(40), {}),
+    "sft best_fit": (chats(40), {"pack": "best_fit", "max_length": 200}),
+    "sft wrap": (chats(40), {"pack": "wrap", "max_length": 120}),
+    "pt wrap": (DOCUMENTS, {"stage": "pt", "max_length": 32}),
+    "pt best_fit": (DOCUMENTS, {"stage": "pt", "pack": "best_fit", "max_length": 32}),
+    "pt none": (DOCUMENTS, {"stage": "pt", "pack": "none", "max_length": 32}),
+    "dpo": (PAIRS, {"stage": "dpo"}),
+    "kto": (LABELLED, {"stage": "kto"}),
+    "ppo": (chats(40), {"stage": "ppo"}),
+    "encode": (DOCUMENTS, {"stage": "encode", "max_length": 32, "encode": {"return_overflowing_tokens": True}}),
+}
 
 _OFFLINE = [
     "--disable-background-networking",

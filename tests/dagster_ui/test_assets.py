@@ -8,13 +8,13 @@ import pytest
 import yaml
 from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.loader import LoadingContextForTest
-from dagster_ui.harness import HOSTILE, HOSTILE_SHOWN
-from samples import chat, chats, write_jsonl
 
 from dagster_pipeline import build, load_recipe
 from dagster_pipeline.definitions import build_definitions, defs
 from dagster_pipeline.execution.tasks import Job
 from dagster_pipeline.serving import watching
+from dagster_ui.harness import HOSTILE, HOSTILE_SHOWN, KINDS
+from samples import chat, chats, write_jsonl
 
 ROOT = Path(__file__).parents[2]
 STAGES = ["merge", "group", "tokenize", "split", "mix", "pack", "export"]
@@ -130,6 +130,17 @@ def test_metadata_and_a_cached_run_that_does_no_work(project, instance, monkeypa
     monkeypatch.delattr(Job, "__call__")
     cached = metadata(materialize(made, instance))
     assert cached == {name: it | {"shards_built": 0, "shards_cached": it["shards_built"]} for name, it in built.items()}
+
+
+@pytest.mark.parametrize("kind", ["pt wrap", "dpo", "kto", "ppo", "encode"])
+def test_every_stage_has_previews_even_with_an_empty_source(project, instance, kind):
+    rows, settings = KINDS[kind]
+    rows = [row | {"source": [1, "x"][number % 2], "topic": number // 2} for number, row in enumerate(rows)]
+    group = {"by": ["topic"], "reduce": {"best": {"score": "topic"}}} if kind == "pt wrap" else None
+    made = project({"a": {"rows": rows, "keep": ["source"]}, "empty": []}, group=group, **settings)
+    found = metadata(materialize(made, instance))
+    assert found["export"]["dagster/row_count"] == len(made.rows())
+    assert {name for name, it in found.items() if "preview" not in it} == {"load_empty", "align_empty"}
 
 
 def test_a_failed_check_is_shown_and_nothing_is_published(project, instance, monkeypatch):

@@ -1,33 +1,15 @@
 """The checks pass every right build, and each fails on output that is wrong in its way."""
 
-import random
-
 import pyarrow as pa
 import pytest
 from click.testing import CliRunner
-from samples import chat, chats, sentence
 
 from dagster_pipeline import build
 from dagster_pipeline.checks.verdicts import CHECKS, ChecksFailed, MeasureFile
 from dagster_pipeline.cli.main import main
 from dagster_pipeline.exports.writing import WriteWindow
-
-RNG = random.Random(0)
-DOCUMENTS = [{"text": f"{n} {sentence(RNG, RNG.randint(1, 90))}"} for n in range(40)]
-PAIRS = [{"prompt": f"Question {n}", "chosen": sentence(RNG, 9), "rejected": sentence(RNG, 3)} for n in range(40)]
-LABELLED = [{"prompt": f"Question {n}", "completion": sentence(RNG, 6), "label": n % 3 > 0} for n in range(40)]
-KINDS = {
-    "sft": (chats(40), {}),
-    "sft best_fit": (chats(40), {"pack": "best_fit", "max_length": 200}),
-    "sft wrap": (chats(40), {"pack": "wrap", "max_length": 120}),
-    "pt wrap": (DOCUMENTS, {"stage": "pt", "max_length": 32}),
-    "pt best_fit": (DOCUMENTS, {"stage": "pt", "pack": "best_fit", "max_length": 32}),
-    "pt none": (DOCUMENTS, {"stage": "pt", "pack": "none", "max_length": 32}),
-    "dpo": (PAIRS, {"stage": "dpo"}),
-    "kto": (LABELLED, {"stage": "kto"}),
-    "ppo": (chats(40), {"stage": "ppo"}),
-    "encode": (DOCUMENTS, {"stage": "encode", "max_length": 32, "encode": {"return_overflowing_tokens": True}}),
-}
+from dagster_ui.harness import KINDS
+from samples import chat, chats
 
 
 def failures(recipe):
@@ -61,7 +43,7 @@ def test_a_right_build_passes(project, kind):
 
 
 def test_documents_that_share_a_piece_do_not_overlap(project):
-    opening = sentence(RNG, 40)
+    opening = "Warp and weft. " * 20
     sources = {"a": [{"text": f"{opening} One."}], "b": {"rows": [{"text": f"{opening} Two."}], "split": "validation"}}
     manifest = build(project(sources, stage="pt", max_length=16).recipe)
     assert manifest["splits"]["validation"]["rows"] > 1

@@ -3,13 +3,13 @@
 import numpy as np
 import polars as pl
 import pytest
-from dagster_ui.harness import HOSTILE, HOSTILE_SHOWN, browser_page
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import chat, chats, write_jsonl
 
 from dagster_pipeline import build
 from dagster_pipeline.reporting.surveys import histogram
+from dagster_ui.harness import HOSTILE, HOSTILE_SHOWN, browser_page
+from samples import chat, chats, write_jsonl
 
 
 @pytest.fixture(scope="module")

@@ -12,12 +12,12 @@ import urllib.request
 import polars as pl
 import pytest
 from click.testing import CliRunner
-from dagster_ui.harness import HOSTILE, HOSTILE_SHOWN, Demo, browser_page
 from playwright.sync_api import expect
-from samples import chat, chats
 
 from dagster_pipeline import build
 from dagster_pipeline.cli.main import main
+from dagster_ui.harness import HOSTILE, HOSTILE_SHOWN, Demo, browser_page
+from samples import chat, chats
 
 PATIENCE = 120  # seconds; a wait ends as soon as its condition holds
 

@@ -7,9 +7,10 @@ import random
 
 import pytest
 import sentencepiece
-from samples import sentence
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
+
+from samples import sentence
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import WORDS
 
 from dagster_pipeline.encoders.batch import encode_records
 from dagster_pipeline.encoders.conventions import conventions_of
@@ -15,6 +14,7 @@ from dagster_pipeline.formats.table import records_table
 from dagster_pipeline.recipe.encoding import Encode
 from dagster_pipeline.records import Record
 from dagster_pipeline.tokenizer.loaded import Tokenizer
+from samples import WORDS
 
 BERT = "google-bert/bert-base-uncased"
 FLAGS = ("add_special_tokens", "return_special_tokens_mask", "return_offsets_mapping", "return_overflowing_tokens")

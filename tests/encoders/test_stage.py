@@ -1,7 +1,7 @@
 import pytest
-from projects import Project
 
 from dagster_pipeline.encoders.families import load_family
+from projects import Project
 
 
 @pytest.mark.parametrize(("family", "file"), [("nezha", "pieces/vocab.txt"), ("luke", "bytes/vocab.json")])

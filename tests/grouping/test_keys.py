@@ -35,7 +35,7 @@ def test_spelling_and_order_of_keys_do_not_count():
 def test_keyless_rows_and_found_fields():
     rows = [{"a": None}, {}, {"m": {"b": 0}}, {"a": ""}, {"a": float("nan")}]
     keys = key_hashes(rows, ["a", "m.b", "c"])
-    assert keys.keyless.tolist() == [True, True, False, False, True]
+    assert keys.keyless.tolist() == [True, True, False, True, True]
     assert keys.found == [True, True, False]
     assert key_hashes([], ["a"]).found == [False]
 

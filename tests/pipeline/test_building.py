@@ -7,11 +7,11 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from projects import unpacked
-from samples import chat, chats
 
 from dagster_pipeline import DataError, build, scan
 from dagster_pipeline.graph import STAGES
+from projects import unpacked
+from samples import chat, chats
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "weaving"
 

@@ -6,6 +6,7 @@ import random
 import shutil
 
 import pytest
+
 from projects import Project, built
 from samples import chat, chats, sentence, write_jsonl
 

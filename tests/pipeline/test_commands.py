@@ -6,11 +6,11 @@ import sys
 
 import pytest
 from click.testing import CliRunner
-from projects import built
-from samples import chat, chats
 
 from dagster_pipeline.cli.main import main
 from dagster_pipeline.graph import STAGES
+from projects import built
+from samples import chat, chats
 
 
 @pytest.fixture

@@ -17,8 +17,6 @@ import threading
 import time
 
 import pytest
-from projects import COMMAND, built
-from samples import chats
 
 from dagster_pipeline import DataError, TokenloomError
 from dagster_pipeline.hashing import digest_bytes
@@ -26,6 +24,8 @@ from dagster_pipeline.readers import rows as reading
 from dagster_pipeline.storage import usage
 from dagster_pipeline.storage.folders import LocalFolder
 from dagster_pipeline.storage.store import Store
+from projects import COMMAND, built
+from samples import chats
 
 KILLS = int(os.environ.get("TOKENLOOM_KILLS", "3"))
 

@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from projects import built, unpacked
-from samples import chat, chats
 
 from dagster_pipeline import DataError
+from projects import built, unpacked
+from samples import chat, chats
 
 
 def tagged(name, count, words=20):

@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from projects import built
-from samples import chats
 
 from dagster_pipeline import OutputError, load_recipe
 from dagster_pipeline.cleaning import clean
+from projects import built
+from samples import chats
 
 
 def test_a_folder_of_the_users_is_never_replaced(project):

@@ -5,6 +5,7 @@ import os
 import subprocess
 
 import pytest
+
 from projects import COMMAND, built
 from samples import chats
 

@@ -1,9 +1,9 @@
 """The group stage with `reduce`, through whole builds."""
 
 import pytest
-from projects import built
 
 from dagster_pipeline import DataError
+from projects import built
 
 
 def repositories(count):

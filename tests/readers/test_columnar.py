@@ -6,13 +6,13 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from readers.harness import read_file, read_source
-from samples import chats
 
 from dagster_pipeline.errors import DataError
 from dagster_pipeline.readers.listing import list_files
 from dagster_pipeline.readers.rows import read_rows
 from dagster_pipeline.recipe.reading import Reading
+from readers.harness import read_file, read_source
+from samples import chats
 
 CALLS = [
     {"messages": [{"role": "assistant", "tool_calls": [{"arguments": {"city": "Graz", "days": [1, None]}}]}]},

@@ -9,8 +9,6 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from readers.harness import jsonl, read_file
-from samples import chats
 
 from dagster_pipeline.errors import DataError
 from dagster_pipeline.readers import streams
@@ -18,6 +16,8 @@ from dagster_pipeline.readers.batches import MAX_ROW_BYTES
 from dagster_pipeline.readers.listing import list_files
 from dagster_pipeline.readers.rows import read_rows
 from dagster_pipeline.recipe.reading import Reading
+from readers.harness import jsonl, read_file
+from samples import chats
 
 ROWS = [{"text": 'a "b" \\', "id": 1}, {"text": "2024-01-02 ]}, {", "id": "007"}, {"text": "织布\n", "late": [{}]}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

@@ -4,12 +4,12 @@ import sys
 
 import numpy as np
 import pytest
-from readers.harness import read_source
 
 from dagster_pipeline.errors import DataError
 from dagster_pipeline.readers.listing import list_files, restamp
 from dagster_pipeline.readers.rows import read_rows
 from dagster_pipeline.recipe.reading import Reading
+from readers.harness import read_source
 
 
 def make(folder, *names):

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from readers.harness import jsonl, read_source
-from readers.web_server import serving
-from samples import chats
 
 from dagster_pipeline.errors import DataError, MissingExtra
 from dagster_pipeline.readers.hub_layout import split_files
 from dagster_pipeline.readers.listing import list_files, restamp
 from dagster_pipeline.readers.rows import read_rows
 from dagster_pipeline.recipe.reading import Hub, Reading
+from readers.harness import jsonl, read_source
+from readers.web_server import serving
+from samples import chats
 
 ROWS = chats(6)
 CARD = b"""---

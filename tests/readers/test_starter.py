@@ -5,7 +5,6 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
-from samples import MODEL, chat, chats, write_jsonl
 
 from dagster_pipeline import build, starter
 from dagster_pipeline.errors import DataError
@@ -16,6 +15,7 @@ from dagster_pipeline.recipe.loading import load_recipe
 from dagster_pipeline.recipe.reading import Reading
 from dagster_pipeline.starter import starter_recipe
 from dagster_pipeline.tokenizer.loaded import Tokenizer
+from samples import MODEL, chat, chats, write_jsonl
 
 ASK, SAY = "Which reed is this?", "A fine one."
 

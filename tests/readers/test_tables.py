@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from readers.harness import read_file
 
 from dagster_pipeline.errors import DataError
 from dagster_pipeline.readers import streams
+from readers.harness import read_file
 
 CELLS = [["007", 'Say "hi", twice;\nplease.'], ["2024-01-02", "NULL"], [" 1.50", "织布"]]
 

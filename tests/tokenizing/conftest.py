@@ -1,12 +1,12 @@
 import datetime
 
 import pytest
-from samples import MODEL
 from transformers.utils import chat_template_utils
 
 from dagster_pipeline.recipe.tokenizing import DEFAULT_DATE, TokenizerSpec
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 from dagster_pipeline.tokenizer.resolving import resolve
+from samples import MODEL
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import tokenizers
-from samples import sentence
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import TokenizersBackend
 
@@ -20,6 +19,7 @@ from dagster_pipeline.records import Message, Record
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 from dagster_pipeline.tokenizing.batch import tokenize_records
 from dagster_pipeline.tokenizing.options import Options
+from samples import sentence
 
 TEMPLATES = {
     file.stem: file.read_text("utf-8")

@@ -8,10 +8,10 @@ from collections import Counter
 from typing import NamedTuple
 
 import pytest
-from tokenizing.kit import TEMPLATES, TOOLS, calls, model, openai, reply, result, run, system, talk, user
 from transformers.utils import chat_template_utils
 
 from dagster_pipeline.examples import Flag
+from tokenizing.kit import TEMPLATES, TOOLS, calls, model, openai, reply, result, run, system, talk, user
 
 ORIGINALS = sorted(name for name in TEMPLATES if not name.endswith("_training"))
 WITH_TOOLS = {"tools": json.dumps(TOOLS)}

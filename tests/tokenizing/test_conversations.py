@@ -6,6 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+
+from dagster_pipeline.chat.template import Refused
+from dagster_pipeline.errors import TokenizerError
+from dagster_pipeline.examples import Flag
+from dagster_pipeline.tokenizer.loaded import Tokenizer
 from tokenizing.kit import (
     TEMPLATES,
     TOOLS,
@@ -23,11 +28,6 @@ from tokenizing.kit import (
     talk,
     user,
 )
-
-from dagster_pipeline.chat.template import Refused
-from dagster_pipeline.errors import TokenizerError
-from dagster_pipeline.examples import Flag
-from dagster_pipeline.tokenizer.loaded import Tokenizer
 
 TWO_TURNS = talk("Which fibre?", "Flax.", "And the dye?", "Woad.")
 THINKING = talk("Warp?", "<think>\nIt runs along.\n</think>\n\nLong.", "Weft?", "<think>\nAcross.\n</think>\n\nShort.")

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import sentence
 from tokenizers import Regex, normalizers, pre_tokenizers
-from tokenizing.kit import TEMPLATES, byte_level, only, reference_ids, run, sentencepiece, talk
 from transformers import ByT5Tokenizer
 
 from dagster_pipeline.examples import Ragged
 from dagster_pipeline.tokenizer import engine
 from dagster_pipeline.tokenizer.loaded import Tokenizer
+from samples import sentence
+from tokenizing.kit import TEMPLATES, byte_level, only, reference_ids, run, sentencepiece, talk
 
 PHI = TEMPLATES["phi3"]
 KINDS = {

@@ -7,7 +7,6 @@ import fsspec
 import pytest
 from msgspec.structs import replace
 from PIL import Image
-from tokenizing.kit import byte_level, only, refusal, reply, run, talk
 from transformers import AutoProcessor
 
 from dagster_pipeline.examples import Flag
@@ -15,6 +14,7 @@ from dagster_pipeline.recipe.tokenizing import TokenizerSpec
 from dagster_pipeline.records import Media
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 from dagster_pipeline.tokenizer.resolving import resolve
+from tokenizing.kit import byte_level, only, refusal, reply, run, talk
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 END = "<end_of_utterance>"

@@ -7,14 +7,14 @@ import subprocess
 import sys
 
 import pytest
-from samples import MODEL
-from tokenizing.kit import TEMPLATES, byte_level, only, talk
 from transformers import AutoTokenizer
 
 from dagster_pipeline.errors import TokenizerError
 from dagster_pipeline.recipe.tokenizing import TokenizerSpec
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 from dagster_pipeline.tokenizer.resolving import fingerprint, resolve
+from samples import MODEL
+from tokenizing.kit import TEMPLATES, byte_level, only, talk
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@
 import itertools
 
 import pytest
-from tokenizing.kit import byte_level, model, only, reference_ids, refusal, reply, run, system, talk, user
 
 from dagster_pipeline.errors import TokenizerError
 from dagster_pipeline.examples import Flag
 from dagster_pipeline.records import Record
 from dagster_pipeline.tokenizer.loaded import Tokenizer
+from tokenizing.kit import byte_level, model, only, reference_ids, refusal, reply, run, system, talk, user
 
 LONG = " ".join(f"Bolt {number} is twill." for number in range(40))
 END = "<|im_end|>"

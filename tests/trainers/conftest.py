@@ -2,10 +2,10 @@ import json
 
 import datasets
 import pytest
-from samples import MODEL, write_jsonl
-from trainers.material import ROWS
 
 from dagster_pipeline import build
+from samples import MODEL, write_jsonl
+from trainers.material import ROWS
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import random
 
 import torch
 import transformers
+
 from samples import chats, sentence
 
 

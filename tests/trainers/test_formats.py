@@ -9,10 +9,10 @@ import polars as pl
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from samples import chat, chats, write_jsonl
-from trainers.material import ROWS, documents
 
 from dagster_pipeline import RecipeError, build, load_recipe
+from samples import chat, chats, write_jsonl
+from trainers.material import ROWS, documents
 
 
 def test_parquet_opens_with_the_right_splits(built, small_shards):

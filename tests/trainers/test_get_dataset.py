@@ -7,10 +7,10 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from s3_server import s3, s3_endpoint  # noqa: F401
-from samples import chats, write_jsonl
 
 from dagster_pipeline import OutputError, RecipeError, get_dataset
+from s3_server import s3, s3_endpoint  # noqa: F401
+from samples import chats, write_jsonl
 
 
 @pytest.mark.parametrize("form", ["parquet", "llamafactory"])

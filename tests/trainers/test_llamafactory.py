@@ -8,10 +8,10 @@ import datasets
 import pytest
 import yaml
 from PIL import Image
-from samples import MODEL, chat, chats, write_jsonl
-from trainers.material import ROWS
 
 from dagster_pipeline import OutputError, RecipeError, build, load_recipe
+from samples import MODEL, chat, chats, write_jsonl
+from trainers.material import ROWS
 
 TAGS = {"role_tag": "who", "content_tag": "said", "user_tag": "me", "assistant_tag": "it"}
 INDEX = {

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 import trl
-from samples import chats
-from trainers.material import ROWS, tiny_model
 
 from dagster_pipeline import Collator, DataError, build, get_dataset
+from samples import chats
+from trainers.material import ROWS, tiny_model
 
 ARGUMENTS = {
     "output_dir": "run",

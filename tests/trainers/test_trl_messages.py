@@ -9,11 +9,11 @@ import transformers
 import trl
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import write_jsonl
-from trainers.material import pairs, tiny_model, verdicts
 
 from dagster_pipeline import OutputError, build
 from dagster_pipeline.exports.exact_json import exact_json
+from samples import write_jsonl
+from trainers.material import pairs, tiny_model, verdicts
 
 TEMPLATE = """{% if tools %}{{ tools | tojson }}{% endif %}{{ mood | default('calm') }}
 {% for m in messages %}<|im_start|>{{ m.role }}

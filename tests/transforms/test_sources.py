@@ -5,7 +5,6 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from samples import MODEL, write_jsonl
 
 from dagster_pipeline.errors import BadRow, DataError
 from dagster_pipeline.toolkit import files
@@ -18,6 +17,7 @@ from dagster_pipeline.toolkit.sources import (
 from dagster_pipeline.toolkit.tokenized import TokenizedShardedSource, batched_tokenize_iterator
 from dagster_pipeline.toolkit.tokenizers import TokenizerConfig
 from dagster_pipeline.transforms.reshaping import Explode
+from samples import MODEL, write_jsonl
 
 ROWS = [{"text": "Warp and weft, " * n + "café.", "id": f"00{n}"} for n in range(5)]
 

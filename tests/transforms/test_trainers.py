@@ -2,7 +2,6 @@ import copy
 import pickle
 
 import pytest
-from samples import chat
 
 from dagster_pipeline.errors import BadRow
 from dagster_pipeline.toolkit.sources import HFDatasetShardedSource
@@ -16,6 +15,7 @@ from dagster_pipeline.toolkit.trainers import (
 from dagster_pipeline.transforms.chatml import ConvertToChatML
 from dagster_pipeline.transforms.reshaping import SelectFields
 from dagster_pipeline.usercode import code_fingerprint
+from samples import chat
 
 ROW = chat("A blue dye?", "Woad.")
 SHAREGPT = {"conversations": [{"from": "human", "value": "A blue dye?"}, {"from": "gpt", "value": "Woad."}]}

@@ -1,0 +1,9 @@
+"""Showing users' text without letting it steer a terminal or reorder a page."""
+
+_CONTROLS = (*range(9), *range(11, 32), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
+_ESCAPES = {code: chr(code).encode("unicode_escape").decode() for code in _CONTROLS}
+
+
+def printable(text: str) -> str:
+    """`text` with its control and direction characters spelled out; line feeds and tabs stay."""
+    return text.translate(_ESCAPES).encode(errors="backslashreplace").decode()
