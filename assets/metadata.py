@@ -76,5 +76,6 @@ def _bars(lengths: dict[str, Any], unit: str) -> str:
     lines = [
         f"≤ {end:>7,}  {'█' * -(-_BAR_WIDTH * count // max(*counts, 1))} {count:,}"
         for end, count in zip(ends, counts, strict=True)
+        if count or end < lengths["longest"]
     ]
     return "\n".join([f"In {unit}:\nmedian {lengths['median']:,}, longest {lengths['longest']:,}", *lines])
