@@ -5,8 +5,6 @@ import random
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["warp", "weft", "shuttle", "heddle", "bobbin", "reed", "twill", "satin", "linen", "café", "织布", "1804"]
-    " "
-)
 
 
 def sentence(rng, words):
