@@ -19,6 +19,7 @@ ENVIRONMENT = {
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # it would take a loaded tokenizer for a leak, and restart the worker
 }
 
 

@@ -39,7 +39,7 @@ class ForLlamaFactory(Conversion, frozen=True):
 
     def run(self, store: Store) -> Unit:
         from dagster_pipeline.exports import llamafactory_rows as rows
-        from dagster_pipeline.exports.files import to_arrow_stream
+        from dagster_pipeline.storage.tables import to_arrow_stream
 
         table, tokenizer = self.table(store), self.tokenizer.load(store)
         if self.media_folders:

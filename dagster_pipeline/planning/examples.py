@@ -5,20 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from dagster_pipeline.planning.plans import EXAMPLE_INDEX, get_plan, stack
+from dagster_pipeline.planning.plans import EXAMPLE_INDEX, get_plan, stack_shards
 from dagster_pipeline.planning.scrambling import scramble
 from dagster_pipeline.storage.store import Blob, Store
 
 
 def planned_examples(store: Store, grouped: Blob, shards: Sequence[tuple[Blob, str]]) -> pl.DataFrame:
     """The examples of the grouped plan's records, in its order. `shards` gives each one's index and method."""
-    schema = EXAMPLE_INDEX | pl.Schema({"shard": pl.Int32, "example": pl.Int32})
-    indexes = [
-        get_plan(store, index).with_row_index("example").with_columns(shard=number)
-        for number, (index, _) in enumerate(shards)
-    ]
+    examples = stack_shards(store, [index for index, _ in shards], EXAMPLE_INDEX).rename({"position": "example"})
     items = get_plan(store, grouped).with_row_index("item")
-    plan = items.join(stack(indexes, schema), on=["shard", "record"], maintain_order="left_right")
+    plan = items.join(examples, on=["shard", "record"], maintain_order="left_right")
     item = plan["item"].to_numpy()
     identity = scramble(plan["content"].to_numpy(), np.arange(len(item)) - np.searchsorted(item, item))
     methods = np.array([int(method[:16], 16) for _, method in shards], np.uint64)

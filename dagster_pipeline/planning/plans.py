@@ -1,12 +1,15 @@
 """The schemas of plans and indexes, and their storage. Every hash is of content; every position counts from 0."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
 
+from dagster_pipeline.examples import offsets_of
 from dagster_pipeline.storage.store import Blob, Store
+from dagster_pipeline.storage.tables import get_table, put_table
 
 Schema = Mapping[str, Any]
 
@@ -73,22 +76,25 @@ LAYOUT = pl.Schema({"row": pl.Int32, "example": pl.Int32, "start": pl.Int32, "le
 
 
 def conform(frame: pl.DataFrame | Mapping[str, Any], schema: Schema) -> pl.DataFrame:
-    frame = frame if isinstance(frame, pl.DataFrame) else pl.DataFrame(frame)
-    return frame.select(list(schema)).cast(pl.Schema(schema))
-
-
-def to_bytes(frame: pl.DataFrame) -> bytes:
-    buffer = io.BytesIO()
-    frame.write_parquet(buffer, compression="uncompressed", statistics=False)
-    return buffer.getvalue()
+    """Column by column, as a query takes longer to start than a shard's index takes to convert."""
+    return pl.DataFrame([pl.Series(name, frame[name]).cast(kind) for name, kind in schema.items()])
 
 
 def put_plan(store: Store, frame: pl.DataFrame | Mapping[str, Any], schema: Schema) -> Blob:
-    return store.put(to_bytes(conform(frame, schema)), "parquet")
+    return put_table(store, conform(frame, schema).rechunk().to_arrow())
 
 
 def get_plan(store: Store, blob: Blob, columns: list[str] | None = None) -> pl.DataFrame:
-    return pl.read_parquet(store.get(blob), columns=columns)
+    return pl.DataFrame(get_table(store, blob, columns))
+
+
+def stack_shards(store: Store, blobs: Sequence[Blob], schema: Schema) -> pl.DataFrame:
+    """A small table for each shard, as one. `shard` says which each row is from, and `position` where in it."""
+    tables = [get_table(store, blob) for blob in blobs]
+    counts = np.array([table.num_rows for table in tables], np.int64)
+    frame = pl.DataFrame(pa.concat_tables(tables).combine_chunks()) if tables else pl.DataFrame(schema=schema)
+    shard = np.repeat(np.arange(len(tables), dtype=np.int32), counts)
+    return frame.with_columns(shard=shard, position=np.arange(len(shard)) - offsets_of(counts)[shard])
 
 
 def stack(frames: Sequence[pl.DataFrame], schema: Schema) -> pl.DataFrame:

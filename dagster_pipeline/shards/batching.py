@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 
 from dagster_pipeline.hashing import digest_bytes
-from dagster_pipeline.planning.plans import to_bytes
+from dagster_pipeline.planning.plans import put_plan
 from dagster_pipeline.shards.gathering import Batch
 from dagster_pipeline.storage.store import Store
 
@@ -14,7 +14,7 @@ def store_batch(store: Store, references: pl.DataFrame, content: list[str], size
     """`content` names the columns that between them say what the rows hold."""
     shards = references["shard"].to_numpy()
     return Batch(
-        store.put(to_bytes(references.rechunk()), "parquet"),
+        put_plan(store, references, references.schema),
         digest_bytes(b"".join(references[name].to_numpy().tobytes() for name in content)),
         int(shards.min()),
         int(shards.max()),

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _DIRECT_READS = 3  # of each shard, on average
-_BUNDLE_SHARDS = 24
+_BUNDLE_SHARDS = 12
 
 
 class Batch(Struct, frozen=True):

@@ -9,9 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dagster_pipeline.hashing import digest_bytes
-from dagster_pipeline.planning.plans import get_plan, to_bytes
+from dagster_pipeline.planning.plans import get_plan
 from dagster_pipeline.storage.store import Blob, Damaged, Store
-from dagster_pipeline.storage.tables import get_table
+from dagster_pipeline.storage.tables import from_parquet, get_table, to_arrow_stream, to_parquet
 
 _DIGEST_BYTES = 32
 
@@ -20,8 +20,7 @@ def take_rows(
     store: Store, shards: dict[int, Blob], shard: NDArray[Any], row: NDArray[Any], columns: list[str] | None
 ) -> pa.Table:
     """Row `row[i]` of shard `shard[i]` for each `i`, of which there is at least one. One shard is open at a time."""
-    parts, places = _by_shard(store, shards, shard, row, columns)
-    return _reordered(parts, places)
+    return _reordered(*_by_shard(store, shards, shard, row, columns))
 
 
 def _by_shard(
@@ -56,7 +55,7 @@ def route(
     ).with_columns(bundle=pl.col("shard") // bundle_shards)
     bundles = []
     for (bundle,), part in sorted(plan.partition_by("bundle", as_dict=True).items()):
-        store.folder.write(f"{prefix}-{bundle}.route", _sealed(to_bytes(part)))
+        store.folder.write(f"{prefix}-{bundle}.route", *_sealed(to_parquet(part.to_arrow())))
         bundles.append((f"{prefix}-{bundle}", part["shard"].unique().to_list()))
     return bundles
 
@@ -65,18 +64,16 @@ def scatter(
     store: Store, name: str, shards: dict[int, Blob], columns: list[str] | None
 ) -> list[tuple[int, tuple[str, int, int]]]:
     """Write one bundle's rows. Gives each batch that has any, with its segment: a name and a range of bytes."""
-    plan = pl.read_parquet(bytes(_unsealed(store.folder.read(f"{name}.route"))))
+    plan = from_parquet(bytes(_unsealed(store.folder.read(f"{name}.route"))))
     table = take_rows(store, shards, plan["shard"].to_numpy(), plan["row"].to_numpy(), columns)
     batches, starts, counts = np.unique(plan["batch"].to_numpy(), return_index=True, return_counts=True)
-    content, segments = bytearray(), []
+    pieces: list[Any] = []
+    segments, end = [], 0
     for batch, start, count in zip(batches.tolist(), starts.tolist(), counts.tolist(), strict=True):
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table.slice(start, count))
-        begin = len(content)
-        content += _sealed(sink.getvalue())
-        segments.append((batch, (f"{name}.rows", begin, len(content))))
-    store.folder.write(f"{name}.rows", content)
+        pieces += _sealed(to_arrow_stream(table.slice(start, count).to_batches()))
+        begin, end = end, end + _DIGEST_BYTES + len(pieces[-1])
+        segments.append((batch, (f"{name}.rows", begin, end)))
+    store.folder.write(f"{name}.rows", *pieces)
     return segments
 
 
@@ -91,8 +88,8 @@ def read_segments(
     return _reordered(parts, np.argsort(bundle, kind="stable"))
 
 
-def _sealed(data: Any) -> bytes:
-    return b"".join((digest_bytes(data).encode(), data))
+def _sealed(data: Any) -> tuple[bytes, Any]:
+    return digest_bytes(data).encode(), data
 
 
 def _unsealed(data: bytes | None) -> memoryview:

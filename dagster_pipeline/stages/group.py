@@ -42,8 +42,7 @@ class TieGroups(Task, frozen=True):
         import numpy as np
         import polars as pl
 
-        from dagster_pipeline.examples import offsets_of
-        from dagster_pipeline.planning.plans import GROUPED, KEYED, KEYS, MEMBERS, get_plan, put_plan, stack
+        from dagster_pipeline.planning.plans import GROUPED, KEYED, KEYS, MEMBERS, get_plan, put_plan, stack_shards
 
         plan = get_plan(store, self.merged).with_columns(tie="prompt")
         files = {"members": put_plan(store, plan.with_row_index("item"), MEMBERS)}
@@ -53,9 +52,9 @@ class TieGroups(Task, frozen=True):
 
             found = np.any([unit.facts["found"] for unit in self.keys], axis=0).tolist()
             check_found(self.by, found, dict.fromkeys(name for unit in self.keys for name in unit.facts["fields"]))
-            frames = [get_plan(store, unit.files["keys"]) for unit in self.keys]
-            starts = offsets_of(np.array([frame.height for frame in frames]))
-            plan = plan.hstack(stack(frames, KEYS)[starts[plan["shard"].to_numpy()] + plan["row"].to_numpy()])
+            keys = stack_shards(store, [unit.files["keys"] for unit in self.keys], KEYS)
+            rows = np.searchsorted(keys["shard"].to_numpy(), plan["shard"].to_numpy()) + plan["row"].to_numpy()
+            plan = plan.hstack(keys.select(*KEYS)[rows])
             first = pl.Series(first_of_each(plan.select("source", "high", "low").to_arrow()))
             plan = plan.with_columns(
                 tie=pl.when("keyless").then("prompt").otherwise("high"),

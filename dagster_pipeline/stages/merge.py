@@ -35,14 +35,15 @@ class MergeShards(Task, frozen=True):
         import numpy as np
         import polars as pl
 
-        from dagster_pipeline.planning.plans import MERGED, get_plan, put_plan, stack
+        from dagster_pipeline.planning.plans import MERGED, RECORD_INDEX, put_plan, stack_shards
 
-        frames = []
-        for number, (source, loaded, blob) in enumerate(zip(self.sources, self.loaded, self.indexes, strict=True)):
-            index = get_plan(store, blob)
-            origins = pl.Series(loaded.origins_of(store, index["row"].to_list()), dtype=pl.Int64)
-            frames.append(index.with_columns(source=source, shard=number, origin=origins))
-        plan = stack(frames, MERGED)
+        plan = stack_shards(store, self.indexes, RECORD_INDEX)
+        shard, row = plan["shard"].to_numpy(), plan["row"].to_numpy()
+        origin = np.empty(plan.height, np.int64)
+        bounds = np.searchsorted(shard, np.arange(len(self.loaded) + 1))
+        for loaded, start, end in zip(self.loaded, bounds, bounds[1:], strict=False):
+            origin[start:end] = loaded.origins_of(store, row[start:end].tolist())
+        plan = plan.with_columns(source=np.array(self.sources, np.int32)[shard], origin=origin)
         is_first = np.ones(plan.height, bool)
         if self.dedupe_within is not None:
             from dagster_pipeline.grouping.firsts import first_of_each

@@ -34,7 +34,7 @@ class Folder(ABC):
     def read_many(self, names: Sequence[str]) -> list[bytes | None]: ...
 
     @abstractmethod
-    def write(self, name: str, data: Any) -> None: ...
+    def write(self, name: str, *pieces: Any) -> None: ...
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...
@@ -78,9 +78,9 @@ class LocalFolder(Folder):
     def read_many(self, names: Sequence[str]) -> list[bytes | None]:
         return [self.read(name) for name in names]
 
-    def write(self, name: str, data: Any) -> None:
+    def write(self, name: str, *pieces: Any) -> None:
         with self._replacing(name) as temporary, open(temporary, "wb") as file:
-            file.write(data)
+            file.writelines(pieces)
 
     def link(self, name: str, original: str) -> None:
         """Give a local file a second name here; copy it where the disk has no hard links, or is another one."""
@@ -150,12 +150,12 @@ class RemoteFolder(Folder):
                     raise result
             return [None if isinstance(result, Exception) else result for result in results]
 
-    def write(self, name: str, data: Any) -> None:
+    def write(self, name: str, *pieces: Any) -> None:
         with self.failures("write", name):
             filesystem, path = self._open(name)
             if not filesystem.async_impl:  # such as SFTP: it has real folders, unlike the object stores
                 filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-            filesystem.pipe_file(path, bytes(data))
+            filesystem.pipe_file(path, b"".join(pieces))
 
     def exists(self, name: str) -> bool:
         with self.failures("read", name):

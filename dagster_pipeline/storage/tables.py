@@ -1,4 +1,4 @@
-"""Arrow tables as Parquet blobs."""
+"""Arrow tables as bytes, and as Parquet blobs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,20 @@ def to_parquet(table: pa.Table, **options: Any) -> pa.Buffer:
 
 def from_parquet(data: bytes, columns: Sequence[str] | None = None) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+
+
+def to_arrow_stream(batches: Sequence[pa.RecordBatch]) -> pa.Buffer:
+    """An uncompressed IPC stream. It is measured first, so that no buffer grows."""
+
+    def write(sink: pa.NativeFile) -> int:
+        with pa.ipc.new_stream(sink, batches[0].schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        return int(sink.tell())
+
+    buffer = pa.allocate_buffer(write(pa.MockOutputStream()))
+    write(pa.FixedSizeBufferWriter(buffer))
+    return buffer
 
 
 def add_table(store: Store, table: pa.Table) -> tuple[Blob, bool]:

@@ -11,7 +11,6 @@ from filelock import FileLock
 from dagster_pipeline.building import building, remember
 from dagster_pipeline.errors import OutputError, RecipeError
 from dagster_pipeline.execution.executors import make_executor
-from dagster_pipeline.exports.files import to_arrow_stream
 from dagster_pipeline.extras import require
 from dagster_pipeline.graph import steps
 from dagster_pipeline.hashing import digest_bytes, digest_json
@@ -19,7 +18,7 @@ from dagster_pipeline.locations import locate, without_secrets
 from dagster_pipeline.recipe.loading import RecipeLike, load_recipe
 from dagster_pipeline.recipe.schema import Recipe
 from dagster_pipeline.storage.folders import Folder, LocalFolder
-from dagster_pipeline.storage.tables import from_parquet
+from dagster_pipeline.storage.tables import from_parquet, to_arrow_stream
 
 _ROWS_AT_ONCE = 64
 
