@@ -1,4 +1,5 @@
 from .building import build as build
+from .definitions import build_definitions as build_definitions
 from .encoders.basic import BasicTokenizer as BasicTokenizer
 from .encoders.chatglm import ChatGLMTokenizer as ChatGLMTokenizer
 from .encoders.families import FAMILIES as FAMILIES

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+# A password may hold `/` and `@`. A colon before a number is a port's, and a `?` with no `=` after it is a glob's.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+/|:|//)\S*|[^/\s]*)@")
+_QUERY = re.compile(r"(https?://[^\s?]*|://[^\s?]*(?=\?[\w.-]+=))\?[^\s'\"]*")
 
 
 def is_url(location: str) -> bool:

@@ -6,10 +6,14 @@ Tools, calls and kept fields are JSON text, so no reader ever guesses their type
 from typing import Literal
 
 import pyarrow as pa
-from msgspec import Struct
+from msgspec import Struct, json
 
 Role = Literal["system", "user", "assistant", "tool"]
 MediaKind = Literal["image", "video", "audio"]
+
+
+# Reads a record's JSON text, in which an infinite number is spelled 1e999.
+decode_field = json.Decoder(float_hook=float).decode
 
 
 class Message(Struct, gc=False):

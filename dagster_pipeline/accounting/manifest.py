@@ -12,7 +12,7 @@ from dagster_pipeline.stages.group import group
 from dagster_pipeline.stages.load import load
 from dagster_pipeline.stages.mix import mix
 from dagster_pipeline.stages.pack import pack
-from dagster_pipeline.stages.split import TRAIN
+from dagster_pipeline.stages.split import TRAIN, split
 
 Manifest = dict[str, Any]
 
@@ -66,8 +66,8 @@ def make_manifest(run: Run, tallied: dict[str, Any]) -> Manifest:
             for total in tallied["totals"]
         ],
         "mix": _shares(run, tallied["totals"]),
-        "pack_fill": sum(split["tokens"] for split in splits.values()) / capacity if is_packed else None,
-        "notes": _notes(run, splits),
+        "pack_fill": sum(counts["tokens"] for counts in splits.values()) / capacity if is_packed else None,
+        "notes": _notes(run, splits, sources),
         "recipe": describe_recipe(recipe),
         "inputs": {name: run.step(load, name).inputs for name in names},
         "tokenizer": {
@@ -98,7 +98,7 @@ def _shares(run: Run, totals: list[dict[str, int]]) -> dict[str, Any]:
     }
 
 
-def _notes(run: Run, splits: dict[str, Any]) -> list[str]:
+def _notes(run: Run, splits: dict[str, Any], sources: dict[str, Any]) -> list[str]:
     recipe = run.recipe
     notes = list(recipe.notes)
     if recipe.stage not in ("pt", "encode"):
@@ -107,5 +107,12 @@ def _notes(run: Run, splits: dict[str, Any]) -> list[str]:
         if empty := [file for bundle in run.step(load, name).places.bundles for file in bundle.empty]:
             more = f" and {len(empty) - _EMPTY_FILES_NAMED} more" if len(empty) > _EMPTY_FILES_NAMED else ""
             notes.append(f"Source '{name}': no rows in the empty {', '.join(empty[:_EMPTY_FILES_NAMED])}{more}.")
+        elif not sources[name]["kept"]:
+            notes.append(f"Source '{name}': none of its rows is in the output.")
+    if (sizes := run.step(split)).held_out * 2 < sizes.asked:
+        notes.append(
+            f"Only {sizes.held_out:,} of the {sizes.asked:,} examples asked for are in validation: groups, shared "
+            "prompts and copies tie the others into sets that are too large. Try `dedupe: true`, or a finer `group.by`."
+        )
     wanted = [name for name in recipe.splits if name != "train" or recipe.train_sources]
     return notes + [f"The split '{name}' has no rows." for name in wanted if name not in splits]

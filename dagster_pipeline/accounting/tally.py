@@ -75,7 +75,7 @@ def tally(run: Run) -> Unit:
         "merge": merged.plan,
         "group": grouped.plan,
         "members": grouped.members,
-        "split": run.step(split),
+        "split": run.step(split).plan,
         "mix": run.step(mix).plan,
     }
     sources = [

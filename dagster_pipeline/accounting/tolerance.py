@@ -38,7 +38,7 @@ def enforce(
         )
         kinds += bad
         fraction += bad.total() / max(rows, 1)
-    wholly_unsuited = kinds["unsuited"] >= places.rows > 0
+    wholly_unsuited = kinds["unsuited"] >= parts[0][1] > 0
     if min(fraction, 1) <= recipe.max_bad_fraction + 1e-12 and not wholly_unsuited:
         return
     firsts = sorted(reject for reject in read() if reject.kind in counted)[:_EXAMPLES_SHOWN]
@@ -46,9 +46,9 @@ def enforce(
     lines = [f"Source '{name}': of {places.rows:,} rows, {summary}."]
     lines += [f"  {places.describe(run.store, reject.row)}: {reject.reason}" for reject in firsts]
     lines.append(f"To fix it, {_PROBLEMS[kinds.most_common(1)[0][0]][1]}.")
-    if not wholly_unsuited:
+    if fraction < 1:
         lines.append(
-            f"Or raise `max_bad_fraction` (now {recipe.max_bad_fraction:g}) above {min(fraction, 1):.3g}, or to 1, "
+            f"Or raise `max_bad_fraction` (now {recipe.max_bad_fraction:g}) above {fraction:.3g} "
             "to go on without them; they are then listed in rejected.jsonl."
         )
     raise DataError("\n".join(lines))

@@ -73,6 +73,8 @@ class Dialect:
         self, messages: Sequence[dict[str, Any]], tools: Any, prompt: bool, reactions: Reactions | None = None
     ) -> str:
         """`messages` have plain text for content and objects for arguments, whatever this template takes."""
+        if any(END_THINK in message["content"] for message in messages) and self.wants_reasoning_apart:
+            messages = [_with_reasoning_apart(message) for message in messages]
         if self._typed_parts:
             messages = [message | {"content": self._parts(message["content"])} for message in messages]
         if any("tool_calls" in message for message in messages) and self._takes_arguments_as_text:
@@ -100,6 +102,22 @@ class Dialect:
         """The atoms that frame ordinary turns."""
         chat = [_say("user", _BEFORE), _say("assistant", _REPLY), _say("user", _AFTER)]
         return frozenset(self._between(chat, None, _BEFORE, _AFTER) or ())
+
+    @cached_property
+    def wants_reasoning_apart(self) -> bool:
+        """Whether a `<think>` block in a reply would end up in the answer, beside the template's own way to reason."""
+
+        def ends(reply: dict[str, Any]) -> tuple[int, bool]:
+            chat = [_say("user", _BEFORE), reply]
+            chat = [m | {"content": self._parts(m["content"])} for m in chat] if self._typed_parts else chat
+            with contextlib.suppress(Refused):
+                found = Unmarked(self.template.render(chat, None, False, self._args, self._date, media=self.media))
+                return found.text[found.places.get(_BEFORE, [(0, 0)])[-1][1] :].count(END_THINK), _OTHER in found.places
+            return 0, False
+
+        reply = _say("assistant", _REPLY, f"{THINK}\n{marked('x', _OTHER)}\n{END_THINK}\n\n")
+        (inline, _), (apart, is_shown) = ends(reply), ends(_with_reasoning_apart(reply))
+        return inline > 1 or (is_shown and inline > apart)
 
     @cached_property
     def header(self) -> list[str]:
@@ -219,6 +237,14 @@ def _reply(calls: bool, text: bool) -> dict[str, Any]:
     reply = _say("assistant", _REPLY) if text else {"role": "assistant", "content": ""}
     function = {"name": "probe", "arguments": {"key": marked("x", _ARGUMENT)}}
     return reply | {"tool_calls": [{"id": _CALL_ID, "type": "function", "function": function}]} if calls else reply
+
+
+def _with_reasoning_apart(message: dict[str, Any]) -> dict[str, Any]:
+    thought, marker, answer = message["content"].partition(END_THINK)
+    thought = thought.strip().removeprefix(THINK).strip()
+    if message["role"] != "assistant" or not marker or THINK in thought or "reasoning_content" in message:
+        return message
+    return message | {"content": answer.lstrip("\n"), "reasoning_content": thought or None}
 
 
 def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:

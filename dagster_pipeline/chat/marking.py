@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from dagster_pipeline.chat.marks import LITERAL, cut, marked
-from dagster_pipeline.records import Message
+from dagster_pipeline.records import Message, decode_field
 
 Field = Literal["content", "reasoning", "call"]
 
@@ -31,7 +31,7 @@ def plain(message: Message) -> dict[str, Any]:
     if message.reasoning is not None:
         result["reasoning_content"] = message.reasoning
     if message.tool_calls is not None:
-        result["tool_calls"] = msgspec.json.decode(message.tool_calls)
+        result["tool_calls"] = decode_field(message.tool_calls)
     if message.tool_call_id is not None:
         result["tool_call_id"] = message.tool_call_id
     if message.name is not None:

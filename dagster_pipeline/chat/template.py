@@ -1,7 +1,9 @@
 """A model's chat template, rendered as `apply_chat_template` renders it."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -46,6 +48,13 @@ class ChatTemplate:
         self._variables = {"tools": None, "documents": None, **variables}
         self._watched: dict[str, WatchedTemplate] = {}
         self.atoms = Atoms([*tokens, *variables.values()])
+
+    def check_names(self, args: Iterable[str]) -> None:
+        """A variable that the template does not read is harmless, unless it is a slip for one that it does."""
+        words = set(re.findall(r"\w+", " ".join(self._sources.values())))
+        for name in set(args) - words:
+            if meant := difflib.get_close_matches(name, sorted(words), n=1, cutoff=0.9):
+                raise TokenizerError(f"`template_args`: the chat template has no '{name}'. Did you mean '{meant[0]}'?")
 
     def render(
         self,

@@ -2,15 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import msgspec
-
 from dagster_pipeline.chat.dialect import MEDIA_MARKERS, Dialect
 from dagster_pipeline.chat.marking import Conversation, Marked, plain, spells
 from dagster_pipeline.chat.marks import Unmarked, any_of
 from dagster_pipeline.chat.replies import Replies, Span
 from dagster_pipeline.chat.template import Refused
 from dagster_pipeline.chat.watching import Reactions
-from dagster_pipeline.records import Message
+from dagster_pipeline.records import Message, decode_field
 
 _SEARCHES = 4  # a template may look for a string only after it has found another
 _BARE = ((), ("repeats",), ("calls",))
@@ -49,7 +47,7 @@ class Tracer:
     def trace(self, conversation: Conversation, prompt: bool, reactions: Reactions | None = None) -> Trace:
         """Raises Refused if the template does, or leaves out anything but a reply's reasoning."""
         messages = [plain(message) for message in conversation.messages]
-        tools = None if conversation.tools is None else msgspec.json.decode(conversation.tools)
+        tools = None if conversation.tools is None else decode_field(conversation.tools)
         text = self.dialect.render(messages, tools, prompt, reactions)
         if tools:
             self._check_tools(messages, tools, text)

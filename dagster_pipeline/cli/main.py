@@ -11,7 +11,7 @@ import click
 
 from dagster_pipeline import __version__
 from dagster_pipeline.cli.terminal import progress_bars, say, step_name, table
-from dagster_pipeline.errors import RecipeError, TokenloomError, suggest
+from dagster_pipeline.errors import RecipeError, TokenloomError
 from dagster_pipeline.escaping import printable
 from dagster_pipeline.execution.executors import ExecutorName, make_executor
 from dagster_pipeline.locations import is_url, locate, without_secrets
@@ -97,23 +97,10 @@ def show(
     recipe: str, overrides: tuple[str, ...], workers: int | None, count: int, source: str | None, split: str | None
 ) -> None:
     """Print decoded examples. Trained tokens are coloured, and stand between ⟦ and ⟧."""
-    from dagster_pipeline.building import building
-    from dagster_pipeline.inspection.previews import previews
+    from dagster_pipeline.cli.showing import show_examples
 
-    loaded = load_recipe(recipe, overrides)
-    for kind, name, valid in (("source", source, list(loaded.sources)), ("split", split, loaded.splits)):
-        if name is not None and name not in valid:
-            raise RecipeError(f"The recipe has no {kind} '{name}'. {suggest(name, valid)}")
-    with progress_bars() as progress, building(loaded, make_executor(None, workers, True), progress) as run:
-        found = run.repairing(lambda: previews(run, count, source, split))
-    say("Trained tokens stand between ⟦ and ⟧." if found else "There are no such examples.", dim=True)
-    for preview in found:
-        for side, tokens, trained, parts in preview.sequences:
-            facts = [preview.source, preview.split, side, f"{tokens:,} tokens", f"{trained:,} trained"]
-            say(f"\n── {', '.join(filter(None, facts))}", bold=True)
-            click.echo("".join(click.style(f"⟦{printable(t)}⟧", fg="green") if on else printable(t) for t, on in parts))
-        for key, value in preview.details.items():
-            say(f"{key}: {json.dumps(value, ensure_ascii=False)}", dim=True)
+    executor = make_executor(None, workers, own_process=True)
+    show_examples(load_recipe(recipe, overrides), executor, count, {"source": source, "split": split})
 
 
 @main.command()

@@ -3,7 +3,6 @@
 import itertools
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from dagster_pipeline.exports.mismatching import partners
 from dagster_pipeline.kept import Shape, kept_column
 from dagster_pipeline.planning.packing import Layout
 from dagster_pipeline.recipe.tokenizing import Stage
+from dagster_pipeline.records import decode_field
 
 TOKEN_LIST = pa.list_(pa.field("element", pa.int32(), nullable=False))
 
@@ -57,7 +57,7 @@ def record_columns(records: pa.Table, layout: Layout, kept: dict[str, Shape], pa
     records, starts = records.take(layout.example), _row_starts(layout)
     columns = {}
     if kept:
-        fields = [msgspec.json.decode(text or "{}") for text in records["keep"].to_pylist()]
+        fields = [decode_field(text or "{}") for text in records["keep"].to_pylist()]
         for name, shape in kept.items():
             values = kept_column([row.get(name) for row in fields], shape)
             columns[name] = pa.ListArray.from_arrays(starts, values) if packed else values

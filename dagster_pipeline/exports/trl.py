@@ -78,7 +78,7 @@ def convert(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Convert
     tasks = [
         ForTrl(file, window.batch.content, *common, None if are_alike else sources, Unkeyed(delivery))
         for file, window, sources in zip(data, run.step(pack), row_sources(run), strict=True)
-        for delivery in [Delivery.of(window.batch, shards)]
+        for delivery in [Delivery(window.batch, shards)]
     ]
     units = map_gathered(run, tasks, [[task.records.value for task in tasks]])
     arguments = settings[0].template_args | (AS_TEXT if literals else {})

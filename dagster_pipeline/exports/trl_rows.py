@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from dagster_pipeline.chat.dialect import Dialect
+from dagster_pipeline.chat.dialect import END_THINK, Dialect
 from dagster_pipeline.chat.examples import Policy, prepare
 from dagster_pipeline.chat.marking import plain, spells
 from dagster_pipeline.chat.template import Refused
@@ -17,7 +18,7 @@ from dagster_pipeline.errors import OutputError
 from dagster_pipeline.exports.exact_json import exact_json
 from dagster_pipeline.exports.trl_contents import AS_TEXT, Contents
 from dagster_pipeline.recipe.tokenizing import DEFAULT_DATE, Stage, Tokenize
-from dagster_pipeline.records import Record
+from dagster_pipeline.records import Record, decode_field
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 from dagster_pipeline.tokenizing.shard import sides
 
@@ -38,6 +39,7 @@ def trl_columns(
 ) -> dict[str, Any]:
     """`records` and `settings` are each row's. Pairs keep their ids, for the reward trainer; DPO overwrites them."""
     labels = rows["label"].to_pylist() if stage == "kto" else [True] * records.num_rows
+    _check_reasoning(records, settings[0], tokenizer)
     if any(msgspec.structs.astuple(contents)) or any(s.drop or s.default_system is not None for s in settings):
         columns = _one_by_one(records, labels, stage, contents, settings, tokenizer)
     else:
@@ -83,10 +85,10 @@ def _one_by_one(
         if stage == "kto":
             prepared = [prepared[0 if label else -1]]
         conversations, tools = [[plain(message) for message in side.messages] for side in prepared], prepared[0].tools
-        args = own.template_args | msgspec.json.decode(record.template_args or "{}")
+        args = own.template_args | decode_field(record.template_args or "{}")
         if (calls := any("tool_calls" in message for message in conversations[0])) not in checked:
             checked.add(calls)
-            _check_template(tokenizer, conversations[0], tools and msgspec.json.decode(tools), args)
+            _check_template(tokenizer, conversations[0], tools and decode_field(tools), args)
         if stage == "ppo":
             _check_for_grpo(tools, args != own.template_args)
         if contents.literals and own.control_tokens == "text" and spells([conversations, tools], control):
@@ -109,6 +111,20 @@ def _messages_column(conversations: Sequence[Messages], as_json: bool) -> pa.Arr
         return pa.array(conversations, pa.list_(_SAID))
     texts = pa.array([[exact_json(message) for message in messages] for messages in conversations])
     return pa.ListArray.from_arrays(texts.offsets, texts.values.cast(pa.json_()))
+
+
+def _check_reasoning(records: pa.Table, settings: Tokenize, tokenizer: Tokenizer) -> None:
+    for messages in (records["messages"].chunk(0).values, records["rejected"].chunk(0)):
+        inline = pc.and_(
+            pc.match_substring(messages.field("content"), END_THINK), pc.equal(messages.field("role"), "assistant")
+        )
+        if pc.any(inline).as_py() and "reasoning" not in settings.drop:
+            if Dialect(tokenizer.template, settings.template_args, DEFAULT_DATE, media=False).wants_reasoning_apart:
+                raise OutputError(
+                    "This chat template reads reasoning only from `reasoning_content`, and TRL would leave <think> "
+                    "blocks in the answers. Move them to that field, or choose an `output.format` with ids."
+                )
+            return
 
 
 def _check_for_grpo(tools: str | None, has_own_args: bool) -> None:

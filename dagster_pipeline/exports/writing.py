@@ -91,8 +91,8 @@ def window_tasks(run: Run) -> list[WriteWindow]:
             window.batch.content,
             window.layout,
             form,
-            Unkeyed(Delivery.of(window.batch, examples)),
-            Unkeyed(Delivery.of(window.batch, records)),
+            Unkeyed(Delivery(window.batch, examples)),
+            Unkeyed(Delivery(window.batch, records)),
         )
         for window in windows
     ]

@@ -150,8 +150,8 @@ def _reply(row: _Scored) -> Any:
 
 
 def _by_function(function: Callable[[list[Row]], Any], aligner: Aligner, rows: list[Row]) -> Reduced:
-    """Every new record counts as made from all the rows, and a bad one is reported at the first."""
-    name, everyone = getattr(function, "__name__", type(function).__name__), range(len(rows))
+    """A result that is one of the rows stands for itself. The other results share out the other rows, in turn."""
+    name = getattr(function, "__name__", type(function).__name__)
     try:
         result = function(list(rows))
         several = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes)
@@ -162,8 +162,17 @@ def _by_function(function: Callable[[list[Row]], Any], aligner: Aligner, rows: l
         if not isinstance(row, dict):
             raise DataError(f"the reduce function {name} must return dicts, and gave a {type(row).__name__}")
     records, rejects = _read_each(results, aligner.record)
-    rejects = [reject._replace(row=0, reason=f"in the result of {name}: {reject.reason}") for reject in rejects]
-    return Reduced(list(records.values()), [list(everyone)] * len(records), rejects)
+    places = {id(row): position for position, row in enumerate(rows)}
+    members = {number: [places[id(row)]] for number, row in enumerate(results) if id(row) in places}
+    others = sorted(set(range(len(rows))).difference(*members.values())) or [0]
+    new = [number for number in range(len(results)) if number not in members]
+    members |= {number: others[turn :: len(new)] or others[:1] for turn, number in enumerate(new)}
+    rejects = [
+        reject._replace(row=row, reason=f"in the result of {name}: {reject.reason}")
+        for reject in rejects
+        for row in members[reject.row]
+    ]
+    return Reduced(list(records.values()), [members[number] for number in records], rejects)
 
 
 def _read_each(rows: list[Row], read: Callable[[Row], T]) -> tuple[dict[int, T], list[Reject]]:

@@ -1,1 +1,1 @@
-"""Looking at a pipeline: the rows of any stage, decoded examples, and what a build would redo."""
+"""Looking at a pipeline: the rows of any stage, and what a build would redo."""

@@ -73,9 +73,9 @@ def chunks(run: Run, step: Step, first_rows: int | None = None) -> list[Chunk]:
         plan, shards = get_plan(run.store, result.plan), [shard.records for shard in result.shards]
     else:
         shards = [shard.examples for shard in run.step(tokenize)]
-        plan = _tokenized(run) if step.name == "tokenize" else get_plan(run.store, getattr(result, "plan", result))
+        plan = _tokenized(run) if step.name == "tokenize" else get_plan(run.store, result.plan)
     plan = plan.head(first_rows) if first_rows else plan
-    return [partial(planned_rows, run, part, shards) for part in plan.iter_slices(_CHUNK_ROWS)]
+    return [partial(_planned_rows, run, part, shards) for part in plan.iter_slices(_CHUNK_ROWS)]
 
 
 def _tokenized(run: Run) -> pl.DataFrame:
@@ -83,7 +83,7 @@ def _tokenized(run: Run) -> pl.DataFrame:
     return planned_examples(run.store, run.step(group).plan, shards)
 
 
-def planned_rows(run: Run, plan: pl.DataFrame, shards: list[Blob]) -> pl.DataFrame:
+def _planned_rows(run: Run, plan: pl.DataFrame, shards: list[Blob]) -> pl.DataFrame:
     """The records or examples that some rows of a plan refer to."""
     position = "example" if "example" in plan.columns else "record"
     table = take_rows(run.store, dict(enumerate(shards)), plan["shard"].to_numpy(), plan[position].to_numpy(), None)
@@ -95,7 +95,10 @@ def planned_rows(run: Run, plan: pl.DataFrame, shards: list[Blob]) -> pl.DataFra
 
 
 def _labelled(read: Callable[[], pa.Table], **labels: str | None) -> pl.DataFrame:
-    return _frame(read()).select(*(pl.lit(value).alias(name) for name, value in labels.items()), pl.all())
+    """A label gives way to a kept field of its name, and takes an underscore."""
+    frame = _frame(read())
+    added = (pl.lit(value).alias("_" * (name in frame.columns) + name) for name, value in labels.items())
+    return frame.select(*added, pl.all())
 
 
 def _frame(table: pa.Table) -> pl.DataFrame:

@@ -37,6 +37,7 @@ GROUPED = pl.Schema(
         "shard": pl.Int32,
         "record": pl.Int32,
         "content": pl.UInt64,
+        "prompt": pl.UInt64,
         "kept": pl.UInt64,
         "tie": pl.UInt64,
     }

@@ -26,8 +26,8 @@ def clusters(keys: Sequence[Hashes]) -> NDArray[np.int64]:
     return parents
 
 
-def hold_out(keys: Sequence[Hashes], size: float, seed: int) -> NDArray[np.bool_]:
-    """Which examples are validation. `size` is a fraction below 1, else a count.
+def hold_out(keys: Sequence[Hashes], room: int, seed: int) -> NDArray[np.bool_]:
+    """Which examples are validation: `room` of them, as nearly as can be.
 
     Examples that share any key stay together. Clusters are taken in the order of a seeded hash of the first key, so
     new data leaves nearly all earlier choices as they were. One that would overshoot is passed over, unless all would.
@@ -37,7 +37,6 @@ def hold_out(keys: Sequence[Hashes], size: float, seed: int) -> NDArray[np.bool_
     np.minimum.at(names, cluster, keys[0])
     waiting = np.argsort(scramble(names, seed, "split"), kind="stable")
     smallest = waiting[np.argmin(sizes[waiting])]
-    room = int(size) if size >= 1 else max(1, round(size * len(cluster)))
     chosen = np.zeros(len(roots), bool)
     while len(waiting := waiting[sizes[waiting] <= room]):
         fitting = np.searchsorted(np.cumsum(sizes[waiting]), room, side="right")

@@ -1,5 +1,6 @@
 """Publishing to a disk: build the new folder beside the old one, then exchange the two in one step."""
 
+import contextlib
 import ctypes
 import errno
 import glob
@@ -8,14 +9,14 @@ import shutil
 import sys
 from typing import Any
 
+from dagster_pipeline.errors import OutputError
 from dagster_pipeline.hashing import digest_file
 from dagster_pipeline.publishing.ownership import MANIFEST, REPORT, claim
 from dagster_pipeline.storage.folders import LocalFolder
 from dagster_pipeline.storage.store import Blob, Damaged, Store, blob_name, digest_of
 from dagster_pipeline.storage.usage import has_ended
 
-# These are hard links into the cache. Files that people edit are copies, so that an edit reaches no other output.
-_LINKED = (".parquet", ".arrow", ".bin")
+_LINKED = (".parquet", ".arrow", ".bin")  # the large files, which are hard links into the cache
 _AT_FDCWD, _EXCHANGE = -100, 2
 
 
@@ -30,6 +31,8 @@ def replace_folder(
     store: Store, output: LocalFolder, files: dict[str, Blob], texts: dict[str, bytes], run_id: str
 ) -> None:
     """Files that the user put in the old folder move over to the new one."""
+    if os.path.exists(output.root) and not os.access(output.root, os.W_OK):
+        raise OutputError(f"{output.root} is read-only, so it will not be replaced. Set another `output.path`.")
     parent, own_name = os.path.split(output.root)
     prefix = os.path.join(parent, f".{own_name}.tokenloom-")
     for abandoned in glob.glob(glob.escape(prefix) + "*"):
@@ -37,15 +40,21 @@ def replace_folder(
             shutil.rmtree(abandoned, ignore_errors=True)
     staging = LocalFolder(prefix + run_id)
     try:
+        replaced = set()
+        for name in output.entries():
+            with contextlib.suppress(FileNotFoundError):  # another build may be publishing
+                replaced.add(os.lstat(output.location(name)).st_ino)
         for name, blob in files.items():
-            _place(store, staging, name, blob)
+            _place(store, staging, name, blob, replaced)
         for name, text in texts.items():
             staging.write(name, text)
         with output.failures("replace", ""):
             while (previous := claim(output)) is None:
                 if _moved_into_place(staging.root, output.root):
                     return
-            for name in _users_files(output, previous) - files.keys():
+            for name in _users_files(output, previous):
+                if name in files:
+                    raise OutputError(f"Tokenloom did not write {output.location(name)}, and needs that name. Move it.")
                 staging.link(name, output.location(name))
             shutil.copymode(output.root, staging.root)
             _exchange(staging.root, output.root)
@@ -53,9 +62,12 @@ def replace_folder(
         shutil.rmtree(staging.root, ignore_errors=True)
 
 
-def _place(store: Store, staging: LocalFolder, name: str, blob: Blob) -> None:
-    if isinstance(store.folder, LocalFolder) and name.endswith(_LINKED) and store.folder.exists(blob_name(blob)):
-        staging.link(name, store.folder.location(blob_name(blob)))
+def _place(store: Store, staging: LocalFolder, name: str, blob: Blob, replaced: set[int]) -> None:
+    """A cached file is linked into one output at most, so that editing an output in place reaches no other."""
+    cached = store.folder.location(blob_name(blob))
+    status = os.stat(cached) if store.is_local and name.endswith(_LINKED) and os.path.exists(cached) else None
+    if status and status.st_nlink <= 1 + (status.st_ino in replaced):
+        staging.link(name, cached)
         if not holds(staging, name, blob):
             raise Damaged(f"The cached file {blob} is damaged.")
     else:

@@ -4,19 +4,26 @@ from typing import Any
 
 import msgspec
 
+from dagster_pipeline.hashing import digest_json
 from dagster_pipeline.locations import without_secrets
 from dagster_pipeline.recipe.schema import Recipe, Settings
 
 
 def describe(value: object) -> Any:
-    """Any part of a recipe as JSON data, without storage options or credentials. Python objects give their names."""
+    """Any part of a recipe as JSON data, without storage options or credentials. Python objects give their names.
+
+    The `args` of users' code may be secrets, so they give short hashes, which are enough to show that one changed.
+    """
 
     def name_of(item: object) -> str:
         return str(getattr(item, "__qualname__", type(item).__qualname__))
 
     def cleaned(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: cleaned(member) for key, member in item.items() if key != "storage_options"}
+            kept = {key: cleaned(member) for key, member in item.items() if key != "storage_options"}
+            if "function" in item and isinstance(item.get("args"), dict):
+                kept["args"] = {name: f"#{digest_json(member)[:6]}" for name, member in item["args"].items()}
+            return kept
         if isinstance(item, list | tuple):
             return [cleaned(member) for member in item]
         return without_secrets(item) if isinstance(item, str) else item

@@ -96,7 +96,7 @@ def _overridden(data: dict[str, Any], override: str) -> dict[str, Any]:
         raise RecipeError(f"The override '{without_secrets(override)}' must look like a.b=value.")
     try:
         value = yaml.safe_load(text)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):
         value = text  # such as a glob that starts with a star
 
     def replaced(node: Any, keys: list[str]) -> Any:

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from dagster_pipeline.recipe.encoding import Encode
 from dagster_pipeline.recipe.grouping import Group
-from dagster_pipeline.recipe.section import NonNegative, Positive, Section, doc
+from dagster_pipeline.recipe.section import NonNegative, Section, doc
 from dagster_pipeline.recipe.source import Source
 from dagster_pipeline.recipe.tokenizing import Stage, Tokenize, TokenizerSpec
 
@@ -89,7 +89,7 @@ class Settings(Section, frozen=True, kw_only=True):
     tokenizer: TokenizerSpec
     sources: Annotated[dict[str, Source], Meta(min_length=1), doc("The data, by name.")]
     stage: Annotated[Stage, doc("The kind of training. `rm` means `dpo`, and `grpo` means `ppo`.")] = "sft"
-    max_length: Annotated[Positive, doc("The most tokens in a row.")] = 2048
+    max_length: Annotated[int, Meta(ge=1, le=100_000_000), doc("The most tokens in a row.")] = 2048
     seed: Annotated[int, doc("Decides every sample, split and shuffle.")] = 42
     max_bad_fraction: Annotated[Fraction, doc("The share of a source's rows that may be bad; 0 is strict.")] = 0.1
     dedupe: Annotated[bool, doc("Keep only the first of rows with equal content.")] = False

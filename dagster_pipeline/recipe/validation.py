@@ -105,7 +105,11 @@ def problems_in(value: Any, annotation: Any, path: str = "") -> list[Problem]:
         convert(value, annotation)
     except msgspec.ValidationError as error:
         choices = _choices(annotation)
-        return [(path, f"'{value}' is not valid. {suggest(str(value), choices)}" if choices else str(error))]
+        if choices:
+            return [(path, f"'{value}' is not valid. {suggest(str(value), choices)}")]
+        if "matching regex" in str(error):
+            return [(path, f"'{value}' is not valid. Write {annotation.__metadata__[-1].description}")]
+        return [(path, str(error).replace("`object`", "a mapping of `name: value`").replace("`array`", "a list"))]
     return []
 
 

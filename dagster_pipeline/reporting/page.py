@@ -15,15 +15,13 @@ from dagster_pipeline.reporting.flow import LEFT_OUT, counted, flow
 from dagster_pipeline.reporting.samples import SampleExamples
 from dagster_pipeline.stages.group import group
 from dagster_pipeline.stages.mix import mix
-from dagster_pipeline.stages.tokenize import tokenize
 from dagster_pipeline.storage.store import Unit
 
 
 def report(run: Run, tallied: Unit, manifest: Manifest, previous: Manifest | None) -> bytes:
     recipe, plan = run.recipe, run.step(mix).plan
-    shards = [shard.examples for shard in run.step(tokenize)]
     tasks: dict[str, Task] = {
-        "sampled": SampleExamples(plan, shards, run.tokenizer.stored, recipe.stage),
+        "sampled": SampleExamples.of(run, plan),
         "lengths": surveys.ExampleLengths([plan], recipe.max_length),
     }
     if recipe.pack_strategy != "none":

@@ -110,7 +110,9 @@ def glimpse(run: Run, step: Step, tokenizer: SharedTokenizer, connect: Connect) 
     if step.name == "tokenize":
         survey = surveys.ExampleLengths([shard.index for shard in result], recipe.max_length, run.step(group).plan)
     else:
-        survey = surveys.ExampleLengths([result if step.name == "split" else run.step(mix).plan], recipe.max_length)
+        survey = surveys.ExampleLengths(
+            [result.plan if step.name == "split" else run.step(mix).plan], recipe.max_length
+        )
     examples = run.one(survey, counted=False).facts
     facts = facts | {"rows": examples["examples"], "tokens": examples["tokens"], "trained": examples["trained"]}
     if not examples["examples"]:

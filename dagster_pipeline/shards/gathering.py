@@ -58,10 +58,6 @@ class Delivery:
     tables: Tables
     segments: list[tuple[str, int, int]] | None = None
 
-    @classmethod
-    def of(cls, batch: Batch, tables: Tables) -> "Delivery":
-        return cls(batch, tables.between(batch.low, batch.high))
-
     def collect(self, store: Store) -> "pa.Table":
         from dagster_pipeline.shards import moving
 
@@ -104,10 +100,13 @@ def map_gathered(run: Run, tasks: Sequence[Task], deliveries: Sequence[Sequence[
     with contextlib.ExitStack() as scratch:
         for number, of_tables in enumerate(deliveries):
             needed = list(itertools.compress(of_tables, missing))
-            shards = {shard: blob for delivery in needed for shard, blob in delivery.tables.shards.items()}
-            if sum(delivery.batch.spread for delivery in needed) > _DIRECT_READS * len(shards):
-                prefix = scratch.enter_context(_scratch(run, number))
-                _scatter(run, needed, needed[0].tables._replace(shards=shards), prefix)
+            batches = [delivery.batch for delivery in needed]
+            span = max(batch.high for batch in batches) - min(batch.low for batch in batches) + 1 if batches else 0
+            if sum(batch.spread for batch in batches) > _DIRECT_READS * span:
+                _scatter(run, needed, needed[0].tables, scratch.enter_context(_scratch(run, number)))
+            else:
+                for delivery in needed:  # each task travels with its own shards alone
+                    delivery.tables = delivery.tables.between(delivery.batch.low, delivery.batch.high)
         return run.map(tasks)
 
 

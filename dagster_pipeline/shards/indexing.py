@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from dagster_pipeline.planning.identity import hash_columns, hash_prompts, hash_
 from dagster_pipeline.planning.plans import EXAMPLE_INDEX, RECORD_INDEX, put_plan
 from dagster_pipeline.planning.scrambling import scramble
 from dagster_pipeline.recipe.tokenizing import Stage
+from dagster_pipeline.records import decode_field
 from dagster_pipeline.storage.store import Blob, Store, Unit
 from dagster_pipeline.storage.tables import put_table
 
@@ -29,7 +29,7 @@ def store_records(store: Store, records: pa.Table, rows: NDArray[Any], stage: St
         "prompt": hash_prompts(records, stage != "ppo") if stage in ("dpo", "kto", "ppo") else content[0],
         "kept": hash_columns(records, ["keep"])[0],
     }
-    kept = [msgspec.json.decode(text) for text in _present(records, "keep")]
+    kept = [decode_field(text) for text in _present(records, "keep")]
     names = dict.fromkeys(name for fields in kept for name in fields)
     facts = {
         "count": records.num_rows,

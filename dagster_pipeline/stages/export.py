@@ -1,5 +1,6 @@
 """export: gather the rows once, check them, and publish them with their manifest."""
 
+import json
 from functools import partial
 
 from msgspec import Struct
@@ -12,8 +13,8 @@ from dagster_pipeline.execution.run import Run
 from dagster_pipeline.exports.conversion import convert
 from dagster_pipeline.exports.writing import DataFile, write_windows
 from dagster_pipeline.publishing.publish import publish
-from dagster_pipeline.recipe.schema import Recipe
 from dagster_pipeline.reporting.page import report
+from dagster_pipeline.storage.store import Unit
 
 
 class Exported(Struct, frozen=True):
@@ -24,7 +25,7 @@ class Exported(Struct, frozen=True):
 def export(run: Run) -> Exported:
     tallied = tally(run)
     manifest = make_manifest(run, tallied.facts)
-    _require_rows(run.recipe, manifest)
+    _require_rows(run, manifest, tallied)
     data = write_windows(run)
     manifest["checks"] = check_output(run, data, manifest["splits"])
     converted = convert(run, data, manifest)
@@ -34,10 +35,12 @@ def export(run: Run) -> Exported:
     return Exported(publish(run, files, manifest, partial(report, run, tallied)), data)
 
 
-def _require_rows(recipe: Recipe, manifest: Manifest) -> None:
-    if not manifest["splits"] or (recipe.train_sources and "train" not in manifest["splits"]):
+def _require_rows(run: Run, manifest: Manifest, tallied: Unit) -> None:
+    if not manifest["splits"] or (run.recipe.train_sources and "train" not in manifest["splits"]):
         counts = manifest["counts"] | manifest["rejects"]
         causes = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
         read = sum(source["read"] for source in manifest["sources"].values())
         notes = [note for note in manifest["notes"] if note.startswith("Source")]
-        raise DataError(" ".join([f"No rows are left to train on: {read:,} read{causes and ', '}{causes}.", *notes]))
+        firsts = map(json.loads, run.store.get(tallied.files["rejected"]).split(b"\n", 3)[:-1])
+        notes += [f"{reject['file']}, line {reject['line']}: {reject['reason']}" for reject in firsts]
+        raise DataError("\n  ".join([f"No rows are left to train on: {read:,} read{causes and ', '}{causes}.", *notes]))

@@ -9,7 +9,7 @@ import xxhash
 from msgspec import Struct
 
 from dagster_pipeline.accounting.places import Bundle, Places, PlaceWriter
-from dagster_pipeline.errors import DataError
+from dagster_pipeline.errors import DataError, suggest
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.execution.tasks import Task, Unkeyed
 from dagster_pipeline.hashing import digest_file
@@ -105,7 +105,8 @@ class TransformShard(Task, frozen=True):
             raise TransformFailed(self.shard.value.first + error.row, error.message) from error
         rows, _, size = add_rows(store, result.rows)
         files = {"rows": rows, "origins": store.put(msgspec.json.encode(result.origins), "json")}
-        return with_rejects(store, Unit(files, {"count": len(result.rows), "size": size}), result.rejects)
+        facts = {"count": len(result.rows), "size": size, "filtered_on": result.filtered_on}
+        return with_rejects(store, Unit(files, facts), result.rejects)
 
 
 def source_files(recipe: Recipe, name: str) -> list[InputFile]:
@@ -150,7 +151,7 @@ def load(run: Run, name: str) -> Loaded:
             start += count
         first += unit.facts["rows"]
     loaded = Loaded(files, {file.name: inputs[file] for file in files}, Places(bundles, first), shards, rejected)
-    return _transformed(run, source, loaded) if source.transforms else loaded
+    return _transformed(run, name, loaded) if source.transforms else loaded
 
 
 def _identity(file: InputFile, source: Source) -> str | None:
@@ -173,7 +174,16 @@ def _bundles(files: list[InputFile]) -> Iterator[list[InputFile]]:
             start = end
 
 
-def _transformed(run: Run, source: Source, loaded: Loaded) -> Loaded:
+def _require_filter_fields(name: str, by_shard: list[dict[str, list[str] | None]]) -> None:
+    found = {path for shard in by_shard for path, others in shard.items() if others is None}
+    for path, others in (entry for shard in by_shard for entry in shard.items()):
+        if path not in found:
+            problem = f"no row has the field '{path}', which a filter names. {suggest(path, others or [])}"
+            raise DataError(f"sources.{name}.transforms: {problem}")
+
+
+def _transformed(run: Run, name: str, loaded: Loaded) -> Loaded:
+    source = run.recipe.sources[name]
     fingerprint = transforms_fingerprint(source.transforms, run.recipe.base)
     tasks = [
         TransformShard(fingerprint, shard.rows, Unkeyed(shard), Unkeyed(source.transforms), Unkeyed(run.recipe.base))
@@ -183,6 +193,8 @@ def _transformed(run: Run, source: Source, loaded: Loaded) -> Loaded:
         units = run.map(tasks)
     except TransformFailed as error:
         raise DataError(f"{loaded.places.describe(run.store, error.row)}: {error.message}") from error
+    if not source.limit:  # a few first rows may well lack a field
+        _require_filter_fields(name, [unit.facts["filtered_on"] for unit in units])
     pairs = list(zip(loaded.shards, units, strict=True))
     return msgspec.structs.replace(
         loaded,

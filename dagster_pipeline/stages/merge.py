@@ -21,9 +21,9 @@ class Merged(Struct, frozen=True):
 
 
 class MergeShards(Task, frozen=True):
-    """With `dedupe_within`, each source's split, the first of equal records in a split stays.
+    """`dedupe_within` gives each source a class, and the first of equal records in a class stays.
 
-    Copies in different splits are left for the split stage, which keeps the validation one.
+    Each split is a class: copies across splits are left for the split stage, which keeps the validation one.
     """
 
     sources: list[int]
@@ -63,6 +63,8 @@ def merge(run: Run) -> Merged:
         sources += [number] * len(aligned.shards)
         loaded += run.step(load, name).shards
         shards += aligned.shards
-    dedupe_within = run.recipe.source_splits if run.recipe.dedupe else None
+    unused = [source.weight == 0 for source in run.recipe.sources.values()]  # these must not hold the only copy
+    classes = [-1 if is_unused else split for split, is_unused in zip(run.recipe.source_splits, unused, strict=True)]
+    dedupe_within = classes if run.recipe.dedupe else None
     unit = run.one(MergeShards(sources, loaded, [shard.index for shard in shards], dedupe_within))
     return Merged(unit.files["plan"], unit.files["duplicates"], sources, loaded, shards)

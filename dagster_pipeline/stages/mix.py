@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from dagster_pipeline.errors import DataError
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.execution.tasks import Task
 from dagster_pipeline.recipe.schema import MixStrategy, Recipe
@@ -48,6 +49,7 @@ class MixExamples(Task, frozen=True):
             return examples[shuffled(identities[examples], self.seed, purpose)] if self.shuffle else examples
 
         queues, asked = self._queues(plan, TRAIN), None
+        empty = [source for source, queue in enumerate(queues) if not len(queue)]
         if self.strategy == "concat":
             train = np.concatenate(queues)
         else:
@@ -59,7 +61,7 @@ class MixExamples(Task, frozen=True):
         for other in sorted(set(plan["split"].unique()) - {TRAIN}):
             order.append(in_order(np.concatenate(self._queues(plan, other)), "mix"))
         mixed = plan[np.concatenate(order)]
-        return Unit({"plan": put_plan(store, mixed, EXAMPLES)}, {"rows": mixed.height, "asked": asked})
+        return Unit({"plan": put_plan(store, mixed, EXAMPLES)}, {"rows": mixed.height, "asked": asked, "empty": empty})
 
     def _queues(self, plan: "pl.DataFrame", of_split: int) -> list["Positions"]:
         """Each source's examples in a split, after `samples`, which applies to the source's own split alone."""
@@ -87,7 +89,7 @@ def _weight_points(recipe: Recipe) -> list[tuple[float, list[float]]]:
 def mix(run: Run) -> Mixed:
     recipe, settings = run.recipe, run.recipe.mix
     task = MixExamples(
-        run.step(split),
+        run.step(split).plan,
         recipe.source_splits,
         [source.samples for source in recipe.sources.values()],
         settings.strategy if recipe.train_sources else "concat",
@@ -98,4 +100,10 @@ def mix(run: Run) -> Mixed:
         recipe.seed,
     )
     unit = run.one(task)
+    for source in unit.facts["empty"] if task.strategy in ("interleave_under", "interleave_over") else []:
+        if unit.facts["asked"][source]:
+            raise DataError(
+                f"Source '{list(recipe.sources)[source]}' has no train examples, so `{task.strategy}` cannot give it "
+                "its share. Leave it out, give it weight 0, or use `interleave_once`."
+            )
     return Mixed(unit.files["plan"], unit.facts["asked"])

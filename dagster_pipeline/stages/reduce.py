@@ -125,7 +125,7 @@ def reduce_groups(run: Run, merged: Merged, keyed: Blob, reduce: Reduce) -> Grou
     buckets = msgspec.convert(run.one(DealGroups(keyed)).facts["buckets"], list[tuple[int, Blob, Batch]])
     tables = Tables({number: shard.rows for number, shard in enumerate(merged.loaded)}, "row")
     way = code_fingerprint(reduce.function, recipe.base) if reduce.function else reduce
-    deliveries = [Delivery.of(batch, tables) for *_, batch in buckets]
+    deliveries = [Delivery(batch, tables) for *_, batch in buckets]
     tasks = [
         ReduceBucket(
             batch.content,
@@ -149,6 +149,11 @@ def reduce_groups(run: Run, merged: Merged, keyed: Blob, reduce: Reduce) -> Grou
     for (source, origins, batch), unit in zip(buckets, units, strict=True):
         rejected[source] += Rejected.of(unit, 0, origins)
         parts.append((batch.references, unit.files["index"], unit.files["members"]))
+    for source, name in enumerate(names):
+        made = [unit.facts for (own, *_), unit in zip(buckets, units, strict=True) if own == source]
+        for path in recipe.sources[name].keep:
+            if any(facts["count"] for facts in made) and not any(path in facts["kept_shape"] for facts in made):
+                raise DataError(f"sources.{name}.keep: no reduced row has the field '{path}'.")
     ordered = run.one(OrderReduced(parts))
     return Grouped(
         ordered.files["plan"],

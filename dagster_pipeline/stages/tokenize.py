@@ -3,9 +3,13 @@
 Whole shards are tokenized, duplicates too, so that nothing a plan decides can make a shard be tokenized again.
 """
 
+import contextlib
 import os
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from dagster_pipeline.accounting import tolerance
@@ -22,6 +26,7 @@ from dagster_pipeline.shards.handles import Grouped, RecordShard, Rejected, with
 from dagster_pipeline.stages.align import align
 from dagster_pipeline.stages.group import group
 from dagster_pipeline.stages.load import load
+from dagster_pipeline.storage.folders import open_folder
 from dagster_pipeline.storage.store import Blob, Store, Unit
 from dagster_pipeline.tokenizing.options import Options
 
@@ -42,7 +47,7 @@ class TokenizeShard(Task, frozen=True):
     encode: Encode | None
     media: list[str | None]
     shard: Unkeyed[RecordShard]
-    media_dir: Unkeyed[str]
+    media_place: Unkeyed[tuple[str, dict[str, Any]]]
     vocabulary_size: Unkeyed[int]
 
     @property
@@ -54,8 +59,6 @@ class TokenizeShard(Task, frozen=True):
         return digest_json([self.version, self.tokenizer, self.options, self.encode, self.media])
 
     def run(self, store: Store) -> Unit:
-        import msgspec
-
         from dagster_pipeline.examples import id_dtype
         from dagster_pipeline.shards.indexing import store_examples
         from dagster_pipeline.storage.tables import get_table
@@ -68,7 +71,8 @@ class TokenizeShard(Task, frozen=True):
         else:
             from dagster_pipeline.tokenizing.batch import tokenize_records
 
-            options = msgspec.structs.replace(self.options, media_dir=self.media_dir.value)
+            folder, access = self.media_place.value
+            options = msgspec.structs.replace(self.options, media_dir=folder, storage_options=access)
             examples, rejects = tokenize_records(records, tokenizer, options)
         unit = store_examples(store, examples, id_dtype(self.vocabulary_size.value), self.options.stage)
         return with_rejects(store, unit, rejects)
@@ -95,16 +99,21 @@ def _options(recipe: Recipe, name: str) -> Options:
     )
 
 
-def _media_identity(folder: str, path: str) -> str | None:
-    """None for a file that cannot be read; its rows are rejected until it can."""
-    try:
-        if is_url(folder):
-            filesystem, root = open_filesystem(folder, {})
+def _media_identities(folder: str, options: dict[str, Any]) -> Callable[[str], str | None]:
+    """Gives None for a file that is missing; its rows are rejected until it is there."""
+
+    @cache
+    def identity(path: str) -> str | None:
+        if is_url(path):
+            return None
+        if not is_url(folder):
+            return digest_file(file) if os.path.isfile(file := os.path.join(folder, path)) else None
+        with open_folder(folder, "", options).failures("read", path), contextlib.suppress(FileNotFoundError):
+            filesystem, root = open_filesystem(folder, options)
             return str(filesystem.ukey(f"{root}/{path}"))
-        location = os.path.join(folder, path)
-        return digest_file(location) if os.path.isfile(location) else None
-    except (OSError, ValueError):
         return None
+
+    return identity
 
 
 def tokenize(run: Run) -> list[ExampleShard]:
@@ -115,17 +124,17 @@ def tokenize(run: Run) -> list[ExampleShard]:
     if run.only_looks and not run.tokenizer.cached():
         raise NotCached(("tokenize", None), len(grouped.shards), len(grouped.shards))
     options = [_options(recipe, name) for name in names]
-    folders = [media_folder(run, name) for name in names]
-    identity, tokenizer = cache(_media_identity), run.tokenizer.stored
+    places = [(media_folder(run, name), source.storage_options) for name, source in recipe.sources.items()]
+    identities, tokenizer = [_media_identities(*place) for place in places], run.tokenizer.stored
     tasks = [
         TokenizeShard(
             shard.content,
             tokenizer,
             options[source],
             recipe.encode if recipe.stage == "encode" else None,
-            [None if is_url(path) else identity(folders[source], path) for path in shard.media],
+            list(map(identities[source], shard.media)),
             Unkeyed(shard),
-            Unkeyed(folders[source]),
+            Unkeyed(places[source]),
             Unkeyed(run.tokenizer.facts["vocabulary_size"]),
         )
         for source, shard in zip(grouped.sources, grouped.shards, strict=True)

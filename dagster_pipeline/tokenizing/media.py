@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-import posixpath
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from dagster_pipeline.chat.marking import Conversation
 from dagster_pipeline.chat.template import Refused
 from dagster_pipeline.errors import BadRow, MissingExtra
 from dagster_pipeline.extras import require
-from dagster_pipeline.locations import is_url, open_filesystem, without_secrets
+from dagster_pipeline.locations import is_url, without_secrets
 from dagster_pipeline.records import Media
+from dagster_pipeline.storage.folders import Folder, LocalFolder
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 
 _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
@@ -35,7 +36,7 @@ def check_placeholders(conversation: Conversation, media: list[Media], tokenizer
             raise Refused(f"it has {kind} files, which the model's processor does not take")
 
 
-def expand(example: Rendering, media: list[Media], folder: str, tokenizer: Tokenizer) -> Rendering:
+def expand(example: Rendering, media: list[Media], folder: Folder, tokenizer: Tokenizer) -> Rendering:
     """The example with the processor's text in place of each media token. That text is never trained."""
     characters = list(example.text)
     for position in example.literals:
@@ -67,7 +68,7 @@ def expand(example: Rendering, media: list[Media], folder: str, tokenizer: Token
     return example._replace(text=text, edges=moved(edges), literals=tuple(moved(example.literals)))
 
 
-def _replacements(text: str, media: list[Media], folder: str, tokenizer: Tokenizer) -> list[tuple[int, int, str]]:
+def _replacements(text: str, media: list[Media], folder: Folder, tokenizer: Tokenizer) -> list[tuple[int, int, str]]:
     """The start and end of each media token in `text`, and what the processor writes there."""
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as scratch:
         inputs: dict[str, list[Any]] = {}
@@ -85,7 +86,7 @@ def _replacements(text: str, media: list[Media], folder: str, tokenizer: Tokeniz
         except ImportError as error:
             raise _missing(error) from error
         except Exception as error:  # decoders and processors raise errors of every type
-            cause = " ".join(str(error).replace(scratch, "").replace(folder, "").split())
+            cause = " ".join(str(error).replace(scratch, "").replace(folder.root, "").split())
             raise Refused(f"the model's processor refuses its media: {cause}") from None
     found = [(*item["span"], item["replacement"]) for item in output.get("text_replacement_offsets", [[]])[0]]
     expanded = text
@@ -96,20 +97,17 @@ def _replacements(text: str, media: list[Media], folder: str, tokenizer: Tokeniz
     return found
 
 
-def _local_file(item: Media, folder: str, scratch: Path) -> Path:
+def _local_file(item: Media, folder: Folder, scratch: Path) -> Path:
     """A URL in the data is not fetched: the cache could not tell when its content changes."""
     name = f"the {item.kind} {without_secrets(item.path)[:200]}"
     if is_url(item.path):
         raise BadRow(f"{name} is a URL; give a path that is relative to `media_dir`, which may be a URL")
-    try:
-        if is_url(folder):
-            filesystem, root = open_filesystem(folder, {})
-            scratch.write_bytes(filesystem.cat_file(posixpath.join(root, item.path)))
-            return scratch
-        if (path := Path(folder, item.path)).is_file():
+    if isinstance(folder, LocalFolder):
+        if os.path.isfile(path := Path(folder.root, item.path)):
             return path
-    except (OSError, ValueError):
-        pass
+    elif (content := folder.read(item.path)) is not None:
+        scratch.write_bytes(content)
+        return scratch
     raise BadRow(f"{name} is missing; relative paths start at the source's `media_dir`")
 
 

@@ -1,6 +1,7 @@
 """All that decides how a shard is tokenized, besides the tokenizer. Light to import, as it is part of cache keys."""
 
 import datetime
+from typing import Any
 
 from msgspec import Struct
 
@@ -15,3 +16,4 @@ class Options(Struct, frozen=True, kw_only=True):
     max_length: int = 2048
     date: datetime.date = DEFAULT_DATE
     media_dir: str | None = None
+    storage_options: dict[str, Any] | None = None  # of `media_dir`

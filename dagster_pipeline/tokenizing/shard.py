@@ -17,8 +17,9 @@ from dagster_pipeline.chat.template import ChatTemplate, Refused
 from dagster_pipeline.chat.tracing import Tracer
 from dagster_pipeline.errors import BadRow
 from dagster_pipeline.formats.table import table_records
-from dagster_pipeline.records import Record
+from dagster_pipeline.records import Record, decode_field
 from dagster_pipeline.rejects import Kind, Reject, excerpt
+from dagster_pipeline.storage.folders import open_folder
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 from dagster_pipeline.tokenizing.drafts import Draft, encode_drafts
 from dagster_pipeline.tokenizing.media import check_placeholders, expand
@@ -73,9 +74,8 @@ class Shard:
             shown = prepare(conversation, policy or self.policy).messages[: example.length]
             if sum(len(PLACEHOLDER.findall(message.content)) for message in shown) < len(record.media):
                 raise Refused("one of its examples would lack some of its media; set `tokenize.turns: whole`")
-        return [
-            expand(example, record.media, self.options.media_dir or os.getcwd(), self.tokenizer) for example in examples
-        ]
+        folder = open_folder(self.options.media_dir or ".", os.getcwd(), self.options.storage_options or {})
+        return [expand(example, record.media, folder, self.tokenizer) for example in examples]
 
     def draft(self, rows: Sequence[int]) -> pa.Table:
         """The draft table of some rows."""
@@ -116,7 +116,9 @@ def sides(record: Record) -> list[Conversation]:
 
 @lru_cache(maxsize=64)
 def _tracer(setup: _Setup, row_args: str | None, media: bool) -> Tracer:
-    args = msgspec.json.decode(setup.args) | msgspec.json.decode(row_args or "{}")
+    args = decode_field(setup.args)
+    setup.template.check_names(args)
+    args |= decode_field(row_args or "{}")
     return Tracer(Dialect(setup.template, args, setup.date, media), setup.control_tokens, setup.parse)
 
 

@@ -31,6 +31,8 @@ class TokenizerTransform(Transform):
     """A transform with a `transformers` tokenizer. Cached properties are left out of pickles and fingerprints."""
 
     def __init__(self, tokenizer: Any) -> None:
+        if isinstance(tokenizer, str):
+            raise TypeError("Give a tokenizer, as `AutoTokenizer.from_pretrained` returns it, not its name.")
         self._transformers = tokenizer
 
     @cached_property

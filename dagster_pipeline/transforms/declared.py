@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dagster_pipeline.errors import BadRow, DataError, RecipeError
+from dagster_pipeline.fields import MISSING, Row, any_case_getter
 from dagster_pipeline.formats.parsing import dump_row, parse_row
 from dagster_pipeline.hashing import digest_json
 from dagster_pipeline.rejects import Reject, excerpt
-from dagster_pipeline.transforms.base import ChainedTransform, rows_of
-from dagster_pipeline.transforms.specs import Python, build_step, parse_spec
+from dagster_pipeline.transforms.base import ChainedTransform, Step, names_of, rows_of
+from dagster_pipeline.transforms.filters import Conditions
+from dagster_pipeline.transforms.specs import NonEmpty, Python, build_step, parse_spec
 from dagster_pipeline.usercode import code_fingerprint, is_library
 
 
@@ -33,6 +35,8 @@ class Transformed(NamedTuple):
     rows: list[bytes]
     origins: list[int]  # each output row's position in the input
     rejects: list[Reject]
+    # For each field that a declared filter looked for: None if a row had it, else the fields of one that did not.
+    filtered_on: dict[str, list[str] | None]
 
 
 def check_transforms(specs: list[Any]) -> list[tuple[int, str]]:
@@ -59,7 +63,14 @@ def transforms_fingerprint(specs: list[Any], base: str) -> str:
 
 def transform_rows(specs: list[Any], base: str, rows: Sequence[bytes]) -> Transformed:
     """Rejects are rows that do not parse, or on which a transform raised BadRow; other errors raise TransformFailed."""
-    chain = ChainedTransform(build_step(parse_spec(given), base) for given in specs).__call__
+    filtered_on: dict[str, list[str] | None] = {}
+    steps = []
+    for spec in map(parse_spec, specs):
+        paths = (
+            [spec.path] if isinstance(spec, Conditions) else names_of(spec.fields) if isinstance(spec, NonEmpty) else []
+        )
+        steps += [*(_watcher(path, filtered_on) for path in paths), build_step(spec, base)]
+    chain = ChainedTransform(steps).__call__
     outputs: list[bytes] = []
     origins: list[int] = []
     rejects = []
@@ -77,7 +88,18 @@ def transform_rows(specs: list[Any], base: str, rows: Sequence[bytes]) -> Transf
             rejects.append(Reject(position, error.kind, str(error), excerpt(raw)))
         except Exception as error:
             raise TransformFailed(position, _describe(error)) from error
-    return Transformed(outputs, origins, rejects)
+    return Transformed(outputs, origins, rejects, filtered_on)
+
+
+def _watcher(path: str, filtered_on: dict[str, list[str] | None]) -> Step:
+    get = any_case_getter(path)
+
+    def watch(row: Row) -> Row:
+        if filtered_on.get(path, ()) is not None:
+            filtered_on[path] = list(row) if get(row) is MISSING else None
+        return row
+
+    return watch
 
 
 def _describe(error: Exception) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from dagster_pipeline import DataError, build, scan
+from dagster_pipeline import DataError, TokenizerError, build, scan
 from dagster_pipeline.graph import STAGES
 from projects import unpacked
 from samples import chat, chats
@@ -99,10 +99,12 @@ def test_a_source_of_another_stage_is_refused_however_lenient_the_recipe(project
 
 def test_an_empty_source_is_named_and_an_empty_build_refused(project):
     project.add("hollow", [])
-    with pytest.raises(DataError, match=r"No rows.*hollow\.jsonl"):
+    with pytest.raises(DataError, match=r"(?s)No rows.*hollow\.jsonl"):
         project.build()
     project.add("a", chats(20))
-    manifest = project.build(mix="interleave_under")
+    with pytest.raises(DataError, match="'hollow' has no train examples"):
+        project.build(mix="interleave_under")
+    manifest = project.build(mix="interleave_once")
     assert manifest["splits"]["train"]["rows"] == 20
     assert any("hollow.jsonl" in note for note in manifest["notes"])
 
@@ -120,8 +122,15 @@ def test_limit_comes_before_transforms_and_their_errors_name_the_line(project):
 
 def test_kept_fields_come_back_as_they_went_in(project):
     fields = [
-        {"answer": "007", "n": 1, "checker": {"kind": "exact"}, "tags": [], "at": {"x": 1}},
-        {"answer": "2.50", "n": 2**60, "checker": {"kind": "near", "within": 0.01}, "tags": ["a"], "at": {"x": 2}},
+        {"answer": "007", "n": 1, "checker": {"kind": "exact"}, "tags": [], "at": {"x": 1}, "logp": -0.5},
+        {
+            "answer": "2.50",
+            "n": 2**60,
+            "checker": {"kind": "near", "within": 0.01},
+            "tags": ["a"],
+            "at": {"x": 2},
+            "logp": -1e999,
+        },
     ]
     project.add("a", [{"prompt": f"Question {n}"} | row for n, row in enumerate(fields)], keep=list(fields[0]))
     project.build(stage="grpo")
@@ -175,3 +184,24 @@ def test_half_a_character_costs_only_its_row_unless_the_recipe_is_strict(project
     assert [(row["line"], row["kind"]) for row in project.rejected()] == [(2, "garbled")]
     with pytest.raises(DataError, match="line 2"):
         project.build(max_bad_fraction=0)
+
+
+def test_a_filter_on_a_field_that_no_row_has_is_a_mistake(project):
+    rows = [*chats(3), chat("Tagged?", "Yes.") | {"lang": "fr"}]
+    project.add("a", rows, transforms=[{"filter_by_field": {"field": "lang", "not_equals": "fr"}}])
+    assert project.build()["sources"]["a"]["kept"] == 3
+    with pytest.raises(DataError, match="no row has the field 'lnag', which a filter names"):
+        project.build("sources.a.transforms=[{filter_by_field: {field: lnag, not_equals: fr}}]")
+
+
+def test_a_slip_in_a_template_variable_is_a_mistake(project):
+    project.add("a", chats(3))
+    assert project.build(tokenize={"template_args": {"enable_thinking": False}})["sources"]["a"]["kept"] == 3
+    with pytest.raises(TokenizerError, match="Did you mean 'add_generation_prompt'"):
+        project.build(tokenize={"template_args": {"add_generation_promt": False}})
+
+
+def test_a_build_with_no_row_left_names_the_first_rejects(project):
+    project.add("a", [{"messages": 1}])
+    with pytest.raises(DataError, match=r"(?s)No rows are left.*a\.jsonl, line 1"):
+        project.build(max_bad_fraction=1)

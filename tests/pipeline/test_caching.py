@@ -14,7 +14,7 @@ from samples import chat, chats, sentence, write_jsonl
 def test_a_large_source_redoes_only_the_shards_near_an_edit(project):
     rng = random.Random(0)
     phrases = [sentence(rng, 30) for _ in range(2000)]
-    lines = [json.dumps(chat(f"Question {n}", " ".join(rng.choices(phrases, k=18)))) for n in range(24_000)]
+    lines = [json.dumps(chat(f"Question {n}", " ".join(rng.choices(phrases, k=21)))) for n in range(24_000)]
     lines[20_000] = "{broken"
     source = project.add("a", [])
     source.write_text("\n".join(lines))

@@ -136,3 +136,30 @@ def test_a_split_that_leaves_no_training_data_is_refused(project):
     project.add("a", chats(5))
     with pytest.raises(DataError, match=r"split\.validation"):
         project.build(split={"validation": 5})
+
+
+def test_a_group_does_not_untie_a_shared_prompt(project):
+    pairs = [{"prompt": f"Q{n // 2}", "chosen": f"Good {n}", "rejected": "Bad", "by": n} for n in range(40)]
+    project.add("a", pairs, keep=["prompt"])
+    project.build(stage="dpo", group={"by": ["by"]}, split={"validation": 0.5})
+    assert set(Counter(row["prompt"] for row in project.rows("validation")).values()) == {2}
+
+
+def test_a_conversation_that_holds_a_validation_example_leaves_train_whole(project):
+    project.add("a", [chat("Q1", "A1", "Q2", "A2"), chat("Q3", "A3")])
+    project.add("exam", [chat("Q1", "A1")], split="validation")
+    manifest = project.build(tokenize={"turns": "each"})
+    assert (manifest["splits"]["train"]["rows"], manifest["counts"]["in_validation"]) == (1, 1)
+
+
+def test_a_source_without_weight_does_not_take_the_only_copy(project):
+    project.add("off", chats(5), weight=0)
+    project.add("on", chats(5), weight=1)
+    assert project.build(dedupe=True, mix="interleave_once")["sources"]["on"]["kept"] == 5
+
+
+def test_a_validation_split_that_ties_keep_small_is_explained(project):
+    rows = [row | {"repo": n % 4} for n, row in enumerate(chats(40))]
+    project.add("a", [*rows, *(chat("Licence?", "MIT.") | {"repo": n} for n in range(4)), chat("Alone?", "Yes.")])
+    notes = project.build(group={"by": ["repo"]}, split={"validation": 10})["notes"]
+    assert any(note.startswith("Only 1 of the 10 examples") for note in notes)

@@ -6,6 +6,7 @@ import pytest
 
 from dagster_pipeline import OutputError, load_recipe
 from dagster_pipeline.cleaning import clean
+from dagster_pipeline.locations import without_secrets
 from projects import built
 from samples import chats
 
@@ -79,3 +80,47 @@ def test_a_prefix_of_the_users_is_never_replaced(project, s3):
     with pytest.raises(OutputError, match="did not write"):
         project.build(output={"path": f"{s3.url}/out", "storage_options": s3.storage_options})
     assert s3.keys() == ["out/theirs.txt"]
+
+
+def test_editing_one_output_in_place_leaves_another_alone(project):
+    project.add("a", chats(5))
+    project.build()
+    data = project.data()
+    project.build("output=other")
+    (project.folder / "other" / next(iter(data))).write_bytes(b"edited")
+    assert project.data() == data
+
+
+def test_a_file_of_the_users_keeps_its_name(project):
+    project.add("a", chats(5))
+    project.build()
+    (theirs := project.out / "validation" / "part-000000.parquet").parent.mkdir()
+    theirs.write_text("mine")
+    with pytest.raises(OutputError, match="needs that name"):
+        project.build(split={"validation": 1})
+    assert theirs.read_text() == "mine"
+
+
+def test_the_arguments_of_a_transform_are_never_stored(project):
+    (project.folder / "mine.py").write_text("def call(row, key):\n    return row\n")
+    project.add("a", chats(5), transforms=[{"python": {"function": "mine.py:call", "args": {"key": "sk-hidden"}}}])
+    project.build()
+    stored = [path for folder in ("out", ".tokenloom") for path in (project.folder / folder).rglob("*.*")]
+    assert stored
+    assert not any(b"sk-hidden" in path.read_bytes() for path in stored)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("sftp://bob:p@ss@host/a", "sftp://host/a"),
+        ("s3://KEY:abc/def@bucket/a", "s3://bucket/a"),
+        ("https://token@host/a?signed", "https://host/a"),
+        ("az://box/a?sig=SECRET", "az://box/a"),
+        ("s3://bucket/part-?.jsonl", None),
+        ("hf://datasets/org/name@v1/a", None),
+        ("http://host:8000/a@b", None),
+    ],
+)
+def test_urls_lose_their_secrets_and_nothing_else(url, shown):
+    assert without_secrets(url) == (shown or url)

@@ -9,7 +9,7 @@ import pytest
 from projects import COMMAND, built
 from samples import chats
 
-# Holds the first worker that gets here until the test lets go, so that a node is sure to die in the middle of a task.
+# The head node waits until the other has a task, and that one waits to be killed, so it is sure to die in mid-task.
 WAIT_ONCE = """
 import os, pathlib, time
 
@@ -20,6 +20,8 @@ def wait_once(row, folder):
         with open(pathlib.Path(folder, "pipe"), "w") as pipe:
             pipe.write("here")
         time.sleep(300)
+    while os.environ.get("TOKENLOOM_TEST_NODE") == "head" and not marker.exists():
+        time.sleep(0.05)
     return row
 """
 
@@ -34,8 +36,9 @@ def cluster(monkeypatch, tmp_path, s3_endpoint):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then names every node 127.0.0.1
     node = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     with monkeypatch.context() as patch:
+        patch.setenv("TOKENLOOM_TEST_NODE", "head")
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         patch.setenv("TOKENLOOM_TEST_NODE", "doomed")
         cluster.doomed = cluster.add_node(**node)
     yield cluster

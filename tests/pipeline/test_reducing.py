@@ -62,3 +62,14 @@ def test_a_mistyped_key_is_an_error(project):
     project.add("a", repositories(4))
     with pytest.raises(DataError, match=r"Did you mean 'meta\.repo'"):
         project.build(stage="pt", group={"by": ["meta.rep"]})
+
+
+def test_the_rows_of_a_function_are_accounted_for(project):
+    project.add("a", repositories(4))
+    (project.folder / "mine.py").write_text("first = lambda rows: rows[:1]\nbroken = lambda rows: {'txet': 1}\n")
+    manifest = project.build(stage="pt", group={"by": ["meta.repo"], "reduce": {"function": "mine.py:first"}})
+    assert manifest["sources"]["a"] == {"read": 12, "kept": 4, "filtered": 8, "rejected": 0}
+    with pytest.raises(DataError, match="of 12 rows, 12 malformed"):
+        project.build("group.reduce.function=mine.py:broken")
+    with pytest.raises(DataError, match="no reduced row has the field 'pth'"):
+        project.build("sources.a.keep=[pth]")

@@ -17,7 +17,7 @@ def test_clusters_are_the_connected_components(rows):
     assert clusters(list(np.array(rows, np.uint64).T)).tolist() == expected
 
 
-@given(KEYS, st.floats(0.01, 0.9), st.integers(0, 99))
+@given(KEYS, st.integers(1, 40), st.integers(0, 99))
 def test_no_key_is_on_both_sides(rows, size, seed):
     keys = list(np.array(rows, np.uint64).T)
     held = hold_out(keys, size, seed)
@@ -28,10 +28,10 @@ def test_no_key_is_on_both_sides(rows, size, seed):
 
 def test_the_size_is_exact_and_new_rows_leave_old_choices_alone():
     keys = scramble(np.arange(11_000))
-    before, after = hold_out([keys[:10_000]], 0.1, 1), hold_out([keys], 0.1, 1)
+    before, after = hold_out([keys[:10_000]], 1000, 1), hold_out([keys], 1100, 1)
     assert (before.sum(), after.sum(), hold_out([keys], 37, 1).sum()) == (1000, 1100, 37)
     assert (before != after[:10_000]).sum() < 40
-    assert (before & hold_out([keys[:10_000]], 0.1, 2)).sum() < 200
+    assert (before & hold_out([keys[:10_000]], 1000, 2)).sum() < 200
 
 
 def test_a_group_larger_than_the_split_is_passed_over():

@@ -36,7 +36,7 @@ CONVERSATIONS = {
     "think": talk("USER1", "<think>\nTHOUGHT1\n</think>\n\nREPLY1", "USER2", "<think>\nTHOUGHT2\n</think>\n\nREPLY2"),
 }
 KEPT = {"single": 118, "multi": 118, "system": 114, "whitespace": 118, "tool": 79, "parallel": 72, "call_last": 79}
-KEPT |= {"one_thought": 54, "reasoning": 54, "think": 112}
+KEPT |= {"one_thought": 54, "reasoning": 54, "think": 111}
 WORD = re.compile(r"(?:USER|SYSTEM|RESULT|REPLY|CALL|THOUGHT)\d|SCHEMA")
 STOPS = ("<|user|>", "<|observation|>")  # appended for the templates that end no turn
 
@@ -73,6 +73,17 @@ def render(name, messages, tools, tags=False):
     return None
 
 
+def misplaces_think_blocks(name):
+    """Whether transformers closes the reasoning twice, or shows the tags where the template has another way."""
+    inline, apart = (render(name, CONVERSATIONS[kind].messages[:2], None) or "" for kind in ("think", "reasoning"))
+    inline, apart = (text.partition("USER1")[2] for text in (inline, apart))
+    return inline.count("</think>") > (apart.count("</think>") if "THOUGHT1" in apart else 1)
+
+
+def as_given(name, kind):
+    return CONVERSATIONS["reasoning" if kind == "think" and misplaces_think_blocks(name) else kind].messages
+
+
 def words(value):
     return set(WORD.findall(str(value)))
 
@@ -94,7 +105,7 @@ def outcome(name):
 def test_text_and_masks(name):
     examples, rejects = outcome(name)
     for kind, record in CONVERSATIONS.items():
-        messages = record.messages
+        messages = as_given(name, kind)
         whole = render(name, messages, record.tools)
         # Reasoning that later turns push out is saved by an example that ends with its own turn.
         ends = [index + 1 for index, message in enumerate(messages) if "THOUGHT" in str(message)] + [len(messages)]
@@ -132,7 +143,9 @@ def test_spans_agree_with_the_training_twins():
     agreed, differences = 0, {}
     for name, (kind, record) in itertools.product(ORIGINALS, CONVERSATIONS.items()):
         examples = outcome(name).examples[kind]
-        twin = f"{name}_training" in TEMPLATES and render(f"{name}_training", record.messages, record.tools, tags=True)
+        twin = f"{name}_training" in TEMPLATES and render(
+            f"{name}_training", as_given(name, kind), record.tools, tags=True
+        )
         if len(examples) != 1 or not twin or examples[0].text not in (twin[0], *(twin[0] + stop for stop in STOPS)):
             continue
         [example], (_, tags) = examples, twin
@@ -149,4 +162,4 @@ def test_spans_agree_with_the_training_twins():
         for difference in found:
             differences.setdefault(difference, set()).add(name)
     assert differences == DIFFERENCES
-    assert agreed == 576
+    assert agreed == 572
