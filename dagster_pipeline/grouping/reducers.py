@@ -150,10 +150,11 @@ def _reply(row: _Scored) -> Any:
 
 
 def _by_function(function: Callable[[list[Row]], Any], aligner: Aligner, rows: list[Row]) -> Reduced:
-    """A result that is one of the rows stands for itself. The other results share out the other rows, in turn."""
+    """A result that is one of the rows, unchanged, stands for that row. New results share out the other rows."""
     name = getattr(function, "__name__", type(function).__name__)
+    given = [dict(row) for row in rows]
     try:
-        result = function(list(rows))
+        result = function(list(given))
         several = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes)
         results = list(result) if several else [] if result is None else [result]
     except Exception as error:
@@ -162,11 +163,13 @@ def _by_function(function: Callable[[list[Row]], Any], aligner: Aligner, rows: l
         if not isinstance(row, dict):
             raise DataError(f"the reduce function {name} must return dicts, and gave a {type(row).__name__}")
     records, rejects = _read_each(results, aligner.record)
-    places = {id(row): position for position, row in enumerate(rows)}
+    places = {id(row): position for position, row in enumerate(given) if row == rows[position]}
     members = {number: [places[id(row)]] for number, row in enumerate(results) if id(row) in places}
     others = sorted(set(range(len(rows))).difference(*members.values())) or [0]
     new = [number for number in range(len(results)) if number not in members]
-    members |= {number: others[turn :: len(new)] or others[:1] for turn, number in enumerate(new)}
+    heirs = [number for number in new if number in records] or new
+    members |= {number: others[:1] for number in new}
+    members |= {number: others[turn :: len(heirs)] for turn, number in enumerate(heirs[: len(others)])}
     rejects = [
         reject._replace(row=row, reason=f"in the result of {name}: {reject.reason}")
         for reject in rejects

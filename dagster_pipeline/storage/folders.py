@@ -15,6 +15,9 @@ from dagster_pipeline.locations import is_url, locate, open_filesystem, without_
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
+# Linux backs one large write with large blocks of fresh memory, which a virtual machine is slow to supply.
+_WRITE_BYTES = 32 << 10
+
 
 class Entry(NamedTuple):
     size: int
@@ -80,7 +83,8 @@ class LocalFolder(Folder):
 
     def write(self, name: str, *pieces: Any) -> None:
         with self._replacing(name) as temporary, open(temporary, "wb") as file:
-            file.writelines(pieces)
+            for piece in map(memoryview, pieces):
+                file.writelines(piece[start : start + _WRITE_BYTES] for start in range(0, len(piece), _WRITE_BYTES))
 
     def link(self, name: str, original: str) -> None:
         """Give a local file a second name here; copy it where the disk has no hard links, or is another one."""
