@@ -2,18 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: example test lint
+.PHONY: example test lint browser
 
 example: $(VENV)/base-installed
 	$(BIN)/tokenloom build examples/weaving/recipe.yaml
 
-test: $(VENV)/dev-installed
+test: browser
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The UI tests need Chromium: the machine's, else Debian's where packages can be installed, else Playwright's.
+browser: $(VENV)/dev-installed
+	@command -v chromium || command -v chromium-browser || command -v google-chrome \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } \
+	  || $(BIN)/playwright install chromium
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

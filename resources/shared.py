@@ -8,8 +8,7 @@ from typing import Any, Literal
 import dagster as dg
 from pydantic import Field
 
-from dagster_pipeline.cli.terminal import step_name
-from dagster_pipeline.execution.run import StepId
+from dagster_pipeline.execution.run import StepId, step_name
 from dagster_pipeline.execution.shared_tokenizer import SharedTokenizer
 from dagster_pipeline.recipe.loading import RecipeLike
 from dagster_pipeline.serving.glimpses import Connect

@@ -10,10 +10,11 @@ from typing import Any
 import click
 
 from dagster_pipeline import __version__
-from dagster_pipeline.cli.terminal import progress_bars, say, step_name, table
+from dagster_pipeline.cli.terminal import progress_bars, say, table
 from dagster_pipeline.errors import RecipeError, TokenloomError
 from dagster_pipeline.escaping import printable
 from dagster_pipeline.execution.executors import ExecutorName, make_executor
+from dagster_pipeline.execution.run import step_name
 from dagster_pipeline.locations import is_url, locate, without_secrets
 from dagster_pipeline.recipe.loading import load_recipe
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dagster_pipeline.escaping import printable
-from dagster_pipeline.execution.run import Progress, StepId
+from dagster_pipeline.execution.run import Progress, StepId, step_name
 
 
 def say(text: str = "", err: bool = False, **style: Any) -> None:
@@ -23,10 +23,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for number, row in enumerate(cells):
         padded = (c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, numeric, strict=True))
         say("  ".join(padded).rstrip(), bold=number == 0)
-
-
-def step_name(step: StepId) -> str:
-    return " ".join(filter(None, step))
 
 
 @contextlib.contextmanager

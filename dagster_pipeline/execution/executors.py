@@ -43,6 +43,8 @@ class LocalExecutor:
     def _map_in_pool(self, pending: dict[int, Job]) -> Iterator[tuple[int, Unit]]:
         import loky  # unlike multiprocessing, it neither forks threads nor runs the user's script again
 
+        is_plan = len(pending) == 1 and not next(iter(pending.values())).task.size
+        perform = workers.run_and_release if is_plan else Job.__call__
         for _ in range(_WORKER_DEATHS):
             self._pool = self._pool or loky.ProcessPoolExecutor(
                 self._processes or loky.cpu_count(),
@@ -51,7 +53,7 @@ class LocalExecutor:
                 env=workers.ENVIRONMENT,
             )
             try:
-                futures = {self._pool.submit(job): index for index, job in pending.items()}
+                futures = {self._pool.submit(perform, job): index for index, job in pending.items()}
                 for future in as_completed(futures):
                     yield futures[future], future.result()
                     del pending[futures[future]]

@@ -48,6 +48,10 @@ class Work:
         return digest_json(sorted(self.blobs))
 
 
+def step_name(step: StepId) -> str:
+    return " ".join(filter(None, step))
+
+
 def open_store(recipe: Recipe) -> Store:
     return Store(open_folder(recipe.cache.path, recipe.base, recipe.cache.storage_options))
 

@@ -1,11 +1,19 @@
 """Setting up a process that does nothing but Tokenloom's work."""
 
+import ctypes
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_KEPT_BYTES = 1 << 30
+_M_MMAP_THRESHOLD = -3  # glibc maps blocks above it one by one, and unmaps them when they are freed
 
 # One thread each, as there is a process for each core. The allocators keep freed memory for the next shard, because
 # touching fresh pages costs more than most of the work that is done on them.
@@ -17,8 +25,9 @@ ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "ARROW_DEFAULT_MEMORY_POOL": "system",
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_MMAP_THRESHOLD_": str(_KEPT_BYTES),
+    "MALLOC_TRIM_THRESHOLD_": str(_KEPT_BYTES),
+    "_RJEM_MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0",  # Polars holds only plans, and need keep nothing
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # it would take a loaded tokenizer for a leak, and restart the worker
 }
 
@@ -38,6 +47,19 @@ def skip_pandas_import() -> None:
         sys.meta_path.insert(0, finder := _NoPandas())
         pyarrow.array([0])
         sys.meta_path.remove(finder)
+
+
+def run_and_release(job: Callable[[], T]) -> T:
+    """For a task over a whole plan, which may need far more memory than shards do: what it frees is given back."""
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "malloc_trim"):
+        return job()
+    libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+    libc.malloc_trim(0)
+    try:
+        return job()
+    finally:
+        libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
 
 
 def start_worker(driver: int) -> None:

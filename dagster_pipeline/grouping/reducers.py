@@ -168,7 +168,7 @@ def _by_function(function: Callable[[list[Row]], Any], aligner: Aligner, rows: l
     others = sorted(set(range(len(rows))).difference(*members.values())) or [0]
     new = [number for number in range(len(results)) if number not in members]
     heirs = [number for number in new if number in records] or new
-    members |= {number: others[:1] for number in new}
+    members |= dict.fromkeys(new, others[:1])
     members |= {number: others[turn :: len(heirs)] for turn, number in enumerate(heirs[: len(others)])}
     rejects = [
         reject._replace(row=row, reason=f"in the result of {name}: {reject.reason}")

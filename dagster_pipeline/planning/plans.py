@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dagster_pipeline.examples import offsets_of
 from dagster_pipeline.storage.store import Blob, Store
@@ -87,6 +88,11 @@ def put_plan(store: Store, frame: pl.DataFrame | Mapping[str, Any], schema: Sche
 
 def get_plan(store: Store, blob: Blob, columns: list[str] | None = None) -> pl.DataFrame:
     return pl.DataFrame(get_table(store, blob, columns))
+
+
+def reorder(frame: pl.DataFrame, rows: NDArray[Any]) -> pl.DataFrame:
+    """`frame[rows]`. It empties `frame` as it goes, so that only one column at a time is held twice."""
+    return pl.DataFrame([frame.drop_in_place(name).gather(rows) for name in frame.columns])
 
 
 def stack_shards(store: Store, blobs: Sequence[Blob], schema: Schema) -> pl.DataFrame:

@@ -51,7 +51,7 @@ class MergeShards(Task, frozen=True):
             split = np.array(self.dedupe_within)[plan["source"].to_numpy()]
             keys = plan.select("content", "content_low", split=pl.Series(split))
             is_first = first_of_each(keys.to_arrow()) == np.arange(plan.height)
-        parts = {"plan": plan.filter(is_first), "duplicates": plan.filter(~is_first)}
+        parts = {"plan": plan if is_first.all() else plan.filter(is_first), "duplicates": plan.filter(~is_first)}
         files = {name: put_plan(store, part, MERGED) for name, part in parts.items()}
         return Unit(files, {"rows": int(is_first.sum())})
 

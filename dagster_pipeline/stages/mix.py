@@ -39,7 +39,7 @@ class MixExamples(Task, frozen=True):
         import numpy as np
 
         from dagster_pipeline.planning.mixing import interleave, shares_so_far
-        from dagster_pipeline.planning.plans import EXAMPLES, get_plan, put_plan
+        from dagster_pipeline.planning.plans import EXAMPLES, get_plan, put_plan, reorder
         from dagster_pipeline.planning.scrambling import shuffled
 
         plan = get_plan(store, self.plan)
@@ -60,7 +60,7 @@ class MixExamples(Task, frozen=True):
         order = [train if len(self.points) > 1 else in_order(train, "mix")]
         for other in sorted(set(plan["split"].unique()) - {TRAIN}):
             order.append(in_order(np.concatenate(self._queues(plan, other)), "mix"))
-        mixed = plan[np.concatenate(order)]
+        mixed = reorder(plan, np.concatenate(order))
         return Unit({"plan": put_plan(store, mixed, EXAMPLES)}, {"rows": mixed.height, "asked": asked, "empty": empty})
 
     def _queues(self, plan: "pl.DataFrame", of_split: int) -> list["Positions"]:

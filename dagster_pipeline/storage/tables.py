@@ -8,6 +8,8 @@ import pyarrow.parquet as pq
 
 from dagster_pipeline.storage.store import Blob, Store
 
+_ONE_GROUP = 64 << 20  # rows; a blob is read whole, and one group needs no second copy to join it
+
 
 def to_parquet(table: pa.Table, **options: Any) -> pa.Buffer:
     sink = pa.BufferOutputStream()
@@ -35,7 +37,9 @@ def to_arrow_stream(batches: Sequence[pa.RecordBatch]) -> pa.Buffer:
 
 def add_table(store: Store, table: pa.Table) -> tuple[Blob, bool]:
     """Compression costs more time than it saves on a local disk, and less than it saves on a network."""
-    return store.add(to_parquet(table, compression="none" if store.is_local else "zstd"), "parquet")
+    return store.add(
+        to_parquet(table, compression="none" if store.is_local else "zstd", row_group_size=_ONE_GROUP), "parquet"
+    )
 
 
 def put_table(store: Store, table: pa.Table) -> Blob:

@@ -55,8 +55,7 @@ class Demo(Project):
 @contextlib.contextmanager
 def browser_page(width=1200):
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert chromium, "These tests need Chromium on PATH."
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
+        browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)  # None is Playwright's own
         with contextlib.closing(browser):
             yield browser.new_page(viewport={"width": width, "height": 1000})
