@@ -21,6 +21,10 @@ def is_url(location: str) -> bool:
     return "://" in location and not location.startswith("file://")
 
 
+def is_web(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
 def locate(location: str, base: str) -> str:
     """A URL as it is; a path made absolute, with `base` as the folder it is relative to."""
     if is_url(location):
@@ -55,7 +59,7 @@ def open_filesystem(location: str, options: Mapping[str, Any]) -> tuple["Abstrac
     """The filesystem that holds `location`, and the path inside it. Listings are never cached."""
     import fsspec
 
-    if is_url(location) and not location.startswith(("http://", "https://")):
+    if is_url(location) and not is_web(location):
         options = {"use_listings_cache": False, **options}
     try:
         filesystem, path = fsspec.core.url_to_fs(from_environment(location), **from_environment(options))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dagster_pipeline.accounting.places import Places
 from dagster_pipeline.errors import DataError
 from dagster_pipeline.execution.run import Run
-from dagster_pipeline.recipe.tokenizing import effective_settings
 from dagster_pipeline.rejects import Kind, Reject
 from dagster_pipeline.shards.handles import Rejected
 
@@ -26,7 +25,7 @@ def enforce(
     """Each of `parts` is some rejects and how many rows they are out of. `read` gives them all, by origin."""
     recipe = run.recipe
     counted = set(_PROBLEMS)
-    if effective_settings(recipe.tokenizer, recipe.tokenize, recipe.sources[name].tokenize).overlong != "auto":
+    if recipe.tokenize_settings[name].overlong != "auto":
         counted.remove("too_long")
     if recipe.max_bad_fraction:
         counted.remove("garbled")

@@ -1,6 +1,5 @@
 """The `encode` stage's work on one shard of records."""
 
-import itertools
 from typing import Any
 
 import msgspec
@@ -13,9 +12,10 @@ from dagster_pipeline.encoders.columns import Encoded, column_type
 from dagster_pipeline.encoders.layout import lay_out
 from dagster_pipeline.encoders.windows import too_long
 from dagster_pipeline.errors import BadRow, TokenizerError
-from dagster_pipeline.examples import Flag, Ragged, Tokenized, id_dtype, offsets_of
+from dagster_pipeline.examples import Flag, Tokenized, id_dtype
 from dagster_pipeline.recipe.encoding import Encode
 from dagster_pipeline.rejects import Kind, Reject, excerpt
+from dagster_pipeline.tokenizer.engine import ragged
 from dagster_pipeline.tokenizer.loaded import Tokenizer
 
 
@@ -61,11 +61,9 @@ def _call_each(records: pa.Table, tokenizer: Tokenizer, settings: Encode, max_le
             values += result[name]
         rows += [row] * len(result["input_ids"])
         truncated += [was_cut] * len(result["input_ids"])
-    ids = columns.pop("input_ids")
-    flat = np.fromiter(itertools.chain.from_iterable(ids), id_dtype(tokenizer.facts.vocabulary_size))
-    ragged = Ragged(flat, offsets_of(np.fromiter(map(len, ids), np.int64)))
+    ids = ragged(columns.pop("input_ids"), id_dtype(tokenizer.facts.vocabulary_size))
     arrays = {name: pa.array(values, column_type(name)) for name, values in columns.items()}
-    return Encoded(np.array(rows, np.int64), ragged, np.array(truncated, bool), arrays, failures)
+    return Encoded(np.array(rows, np.int64), ids, np.array(truncated, bool), arrays, failures)
 
 
 class _Caller:

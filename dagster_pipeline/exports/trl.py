@@ -16,7 +16,7 @@ from dagster_pipeline.exports.converted import (
 from dagster_pipeline.exports.trl_contents import AS_TEXT, Contents, Survey
 from dagster_pipeline.exports.writing import DataFile
 from dagster_pipeline.recipe.schema import Recipe
-from dagster_pipeline.recipe.tokenizing import Stage, Tokenize, effective_settings
+from dagster_pipeline.recipe.tokenizing import Stage, Tokenize
 from dagster_pipeline.shards.gathering import Delivery, Tables, map_gathered
 from dagster_pipeline.stages.group import group
 from dagster_pipeline.stages.pack import pack
@@ -62,7 +62,7 @@ def convert(run: Run, data: list[DataFile], manifest: dict[str, Any]) -> Convert
     recipe = run.recipe
     if recipe.stage in ("pt", "sft"):
         return Converted(named(data, [file.blob for file in data]), _config(recipe, manifest, {}))
-    settings = [effective_settings(recipe.tokenizer, recipe.tokenize, s.tokenize) for s in recipe.sources.values()]
+    settings = list(recipe.tokenize_settings.values())
     shards = Tables(dict(enumerate(shard.records for shard in run.step(group).shards)), "record", _RECORD_COLUMNS)
     surveys = [unit.facts for unit in run.map([Survey(blob) for blob in shards.shards.values()], counted=False)]
     found = {name: any(survey[name] for survey in surveys) for name in surveys[0]}
@@ -99,7 +99,9 @@ def _config(recipe: Recipe, manifest: dict[str, Any], template_args: dict[str, A
     splits = {name: f"data[{name!r}]" for name in manifest["splits"]}
     given = [f"train_dataset={splits.pop('train')}"] if "train" in splits else []
     if splits:
-        by_name = "{" + ", ".join(f"{name!r}: {value}" for name, value in splits.items()) + "}"
+        by_name = (
+            "{" + ", ".join(f"{name.removeprefix('validation_')!r}: {value}" for name, value in splits.items()) + "}"
+        )
         given.append(f"eval_dataset={splits['validation'] if list(splits) == ['validation'] else by_name}")
     return (
         f"data = load_dataset({path!r})\n"

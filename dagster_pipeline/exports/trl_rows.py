@@ -39,7 +39,8 @@ def trl_columns(
 ) -> dict[str, Any]:
     """`records` and `settings` are each row's. Pairs keep their ids, for the reward trainer; DPO overwrites them."""
     labels = rows["label"].to_pylist() if stage == "kto" else [True] * records.num_rows
-    _check_reasoning(records, settings[0], tokenizer)
+    for own in {id(each): each for each in settings}.values():
+        _check_reasoning(records.filter([each is own for each in settings]), own, tokenizer)
     if any(msgspec.structs.astuple(contents)) or any(s.drop or s.default_system is not None for s in settings):
         columns = _one_by_one(records, labels, stage, contents, settings, tokenizer)
     else:
@@ -114,7 +115,7 @@ def _messages_column(conversations: Sequence[Messages], as_json: bool) -> pa.Arr
 
 
 def _check_reasoning(records: pa.Table, settings: Tokenize, tokenizer: Tokenizer) -> None:
-    for messages in (records["messages"].chunk(0).values, records["rejected"].chunk(0)):
+    for messages in (records["messages"].combine_chunks().flatten(), records["rejected"].combine_chunks()):
         inline = pc.and_(
             pc.match_substring(messages.field("content"), END_THINK), pc.equal(messages.field("role"), "assistant")
         )

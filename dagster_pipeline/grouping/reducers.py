@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from decimal import Decimal, InvalidOperation
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +18,7 @@ from dagster_pipeline.recipe.source import Source
 from dagster_pipeline.recipe.tokenizing import Stage
 from dagster_pipeline.records import Record
 from dagster_pipeline.rejects import Kind, Reject, excerpt
+from dagster_pipeline.transforms.base import rows_of
 from dagster_pipeline.usercode import load_object
 
 T = TypeVar("T")
@@ -154,14 +155,9 @@ def _by_function(function: Callable[[list[Row]], Any], aligner: Aligner, rows: l
     name = getattr(function, "__name__", type(function).__name__)
     given = [dict(row) for row in rows]
     try:
-        result = function(list(given))
-        several = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes)
-        results = list(result) if several else [] if result is None else [result]
+        results = rows_of(function(list(given)))
     except Exception as error:
         raise DataError(f"the reduce function {name} raised {type(error).__name__}: {error}") from error
-    for row in results:
-        if not isinstance(row, dict):
-            raise DataError(f"the reduce function {name} must return dicts, and gave a {type(row).__name__}")
     records, rejects = _read_each(results, aligner.record)
     places = {id(row): position for position, row in enumerate(given) if row == rows[position]}
     members = {number: [places[id(row)]] for number, row in enumerate(results) if id(row) in places}

@@ -4,9 +4,8 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import msgspec
-
-from dagster_pipeline.errors import TokenloomError
+from dagster_pipeline.errors import BadRow, TokenloomError
+from dagster_pipeline.formats.parsing import dump_row
 from dagster_pipeline.readers.batches import Broken, FileFault
 from dagster_pipeline.usercode import load_object
 
@@ -31,17 +30,6 @@ def _encoded(row: Any) -> bytes | Broken:
     if not isinstance(row, Mapping):
         return Broken(repr(row), f"the function yielded a {type(row).__name__}, not a dict")
     try:
-        return _ENCODER.encode(row)
-    except (TypeError, ValueError, RecursionError) as error:
-        return Broken(repr(list(row)), f"the row cannot be written as JSON: {error}")
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):  # NumPy and torch
-        return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")
-
-
-_ENCODER = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number")
+        return dump_row(row)
+    except BadRow as error:
+        return Broken(repr(list(row)), str(error))

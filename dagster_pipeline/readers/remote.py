@@ -8,7 +8,7 @@ from typing import Any
 
 from dagster_pipeline.errors import DataError, TokenloomError
 from dagster_pipeline.hashing import digest_json
-from dagster_pipeline.locations import from_environment, open_filesystem, without_secrets
+from dagster_pipeline.locations import from_environment, is_web, open_filesystem, without_secrets
 from dagster_pipeline.readers.entries import GLOB, Entry, data_files
 from dagster_pipeline.readers.kinds import is_hidden
 from dagster_pipeline.recipe.reading import Reading
@@ -18,10 +18,6 @@ _STALLED_SECONDS = 120
 _VARIABLE = re.compile(r"\$\{\w+\}")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|connection_string", re.IGNORECASE)
 _SIGNATURE = re.compile(r"(?<=[?&])(x-amz-|x-goog-|sig|expires|token|policy|\w*key)[^&]*", re.IGNORECASE)
-
-
-def is_web(location: str) -> bool:
-    return location.startswith(("http://", "https://"))
 
 
 def list_remote(url: str, reading: Reading, ignore: Sequence[str]) -> list[Entry]:

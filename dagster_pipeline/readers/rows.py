@@ -21,8 +21,6 @@ from dagster_pipeline.readers.remote import open_remote
 from dagster_pipeline.readers.streams import DAMAGED, decompressed, text_blocks, utf8_fault, with_lf
 from dagster_pipeline.recipe.reading import Reading
 
-__all__ = ["RowBatch", "read_rows"]
-
 
 def read_rows(file: InputFile, reading: Reading, base: str) -> Iterator[RowBatch]:
     """The file's rows, read only as far as they are asked for. A fault of the whole file is a DataError."""

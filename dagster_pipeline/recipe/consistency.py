@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dagster_pipeline.errors import suggest
 from dagster_pipeline.locations import is_url, locate
 from dagster_pipeline.recipe.schema import Recipe
-from dagster_pipeline.recipe.tokenizing import Stage, Tokenize, effective_settings
+from dagster_pipeline.recipe.tokenizing import Stage
 from dagster_pipeline.recipe.validation import Problem
 from dagster_pipeline.transforms.declared import check_transforms
 
@@ -89,13 +89,9 @@ def _stage(recipe: Recipe) -> Iterator[Problem]:
         yield "group.reduce", problem
 
 
-def _settings(recipe: Recipe) -> list[Tokenize]:
-    return [effective_settings(recipe.tokenizer, recipe.tokenize, s.tokenize) for s in recipe.sources.values()]
-
-
 def _format(recipe: Recipe) -> Iterator[Problem]:
     """What the trainer would misread."""
-    form, stage, settings = recipe.output.format, recipe.stage, _settings(recipe)
+    form, stage, settings = recipe.output.format, recipe.stage, list(recipe.tokenize_settings.values())
     if stage not in _STAGES_READ.get(form, (stage,)):
         yield "output.format", f"`{form}` takes only the stages {', '.join(_STAGES_READ[form])}, not {stage}"
         return
@@ -127,7 +123,8 @@ def _options(recipe: Recipe) -> Iterator[Problem]:
     if output.neat_packing and recipe.pack_strategy == "none":
         yield "output.neat_packing", "needs packed rows; set `pack: best_fit`"
     if output.predict_with_generate and (
-        recipe.pack_strategy == "wrap" or any(each.train_on == "all" for each in _settings(recipe))
+        recipe.pack_strategy == "wrap"
+        or any(each.train_on == "all" for each in list(recipe.tokenize_settings.values()))
     ):
         yield (
             "output.predict_with_generate",

@@ -8,7 +8,7 @@ from dagster_pipeline.recipe.encoding import Encode
 from dagster_pipeline.recipe.grouping import Group
 from dagster_pipeline.recipe.section import NonNegative, Section, doc
 from dagster_pipeline.recipe.source import Source
-from dagster_pipeline.recipe.tokenizing import Stage, Tokenize, TokenizerSpec
+from dagster_pipeline.recipe.tokenizing import Stage, Tokenize, TokenizerSpec, effective_settings
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 MixStrategy = Literal["concat", "interleave_under", "interleave_over", "interleave_once"]
@@ -129,6 +129,11 @@ class Recipe(Settings, frozen=True, kw_only=True):
     def source_splits(self) -> list[int]:
         """For each source, the position of its split in `splits`."""
         return [self.splits.index(source.split) for source in self.sources.values()]
+
+    @property
+    def tokenize_settings(self) -> dict[str, Tokenize]:
+        """The settings in force for each source."""
+        return {name: effective_settings(self.tokenizer, self.tokenize, s.tokenize) for name, s in self.sources.items()}
 
     @property
     def reduces(self) -> bool:

@@ -10,6 +10,7 @@ import msgspec
 from dagster_pipeline.errors import DataError
 from dagster_pipeline.execution.run import Run
 from dagster_pipeline.execution.tasks import Task, Unkeyed
+from dagster_pipeline.fingerprints import code_fingerprint
 from dagster_pipeline.recipe.grouping import Reduce
 from dagster_pipeline.recipe.source import Source
 from dagster_pipeline.recipe.tokenizing import Stage
@@ -19,7 +20,6 @@ from dagster_pipeline.stages.align import row_layout
 from dagster_pipeline.stages.load import load
 from dagster_pipeline.stages.merge import Merged
 from dagster_pipeline.storage.store import Blob, Store, Unit
-from dagster_pipeline.usercode import code_fingerprint
 
 
 class GroupFailed(DataError):

@@ -20,7 +20,7 @@ from dagster_pipeline.hashing import digest_file, digest_json
 from dagster_pipeline.locations import common_folder, is_url, locate, open_filesystem
 from dagster_pipeline.recipe.encoding import Encode
 from dagster_pipeline.recipe.schema import Recipe
-from dagster_pipeline.recipe.tokenizing import Tokenize, effective_settings
+from dagster_pipeline.recipe.tokenizing import Tokenize
 from dagster_pipeline.rejects import Reject
 from dagster_pipeline.shards.handles import Grouped, RecordShard, Rejected, with_rejects
 from dagster_pipeline.stages.align import align
@@ -89,7 +89,7 @@ def media_folder(run: Run, name: str) -> str:
 def _options(recipe: Recipe, name: str) -> Options:
     """Settings that the stage does not read are left at their defaults, so that editing them redoes nothing."""
     is_chat = recipe.stage not in ("pt", "encode")
-    settings = effective_settings(recipe.tokenizer, recipe.tokenize, recipe.sources[name].tokenize)
+    settings = recipe.tokenize_settings[name]
     return Options(
         stage=recipe.stage,
         settings=settings if is_chat else Tokenize(),

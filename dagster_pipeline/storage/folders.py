@@ -83,7 +83,7 @@ class LocalFolder(Folder):
 
     def write(self, name: str, *pieces: Any) -> None:
         with self._replacing(name) as temporary, open(temporary, "wb") as file:
-            for piece in map(memoryview, pieces):
+            for piece in (memoryview(piece) for piece in pieces):
                 file.writelines(piece[start : start + _WRITE_BYTES] for start in range(0, len(piece), _WRITE_BYTES))
 
     def link(self, name: str, original: str) -> None:

@@ -37,13 +37,13 @@ class ExpandTransform(Transform):
 
 
 def rows_of(result: Any) -> list[Row]:
-    """What a transform returned, as a list of rows."""
+    """What the user's code returned, as a list of rows."""
     if result is None:
         return []
     rows = list(result) if isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes) else [result]
     for row in rows:
         if not isinstance(row, Mapping):
-            raise TypeError(f"a transform must return a dict, several dicts or None, not {type(row).__name__}")
+            raise TypeError(f"it must return a dict, several dicts or None, not {type(row).__name__}")
     return [row if isinstance(row, dict) else dict(row) for row in rows]
 
 

@@ -9,13 +9,14 @@ import msgspec
 
 from dagster_pipeline.errors import BadRow, DataError, RecipeError
 from dagster_pipeline.fields import MISSING, Row, any_case_getter
+from dagster_pipeline.fingerprints import code_fingerprint
 from dagster_pipeline.formats.parsing import dump_row, parse_row
 from dagster_pipeline.hashing import digest_json
 from dagster_pipeline.rejects import Reject, excerpt
 from dagster_pipeline.transforms.base import ChainedTransform, Step, names_of, rows_of
 from dagster_pipeline.transforms.filters import Conditions
 from dagster_pipeline.transforms.specs import NonEmpty, Python, build_step, parse_spec
-from dagster_pipeline.usercode import code_fingerprint, is_library
+from dagster_pipeline.usercode import is_library
 
 
 class TransformFailed(DataError):

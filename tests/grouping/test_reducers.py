@@ -112,7 +112,7 @@ def test_what_a_function_may_return():
     assert reduce({"function": lambda rows: rows[1]}, "pt", rows).records[0].text == "b"
     assert reduce({"function": lambda rows: None}, "pt", rows).records == []
     assert reduce({"function": list}, "sft", rows).rejects[0].kind == "unsuited"
-    with pytest.raises(DataError, match="must return dicts, and gave a str"):
+    with pytest.raises(DataError, match="must return a dict, several dicts or None, not str"):
         reduce({"function": lambda rows: "ab"}, "pt", rows)
 
 

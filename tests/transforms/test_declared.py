@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from dagster_pipeline.errors import RecipeError
+from dagster_pipeline.fingerprints import code_fingerprint
 from dagster_pipeline.transforms.declared import (
     TransformFailed,
     check_transforms,
@@ -14,7 +15,7 @@ from dagster_pipeline.transforms.declared import (
     transforms_fingerprint,
 )
 from dagster_pipeline.transforms.reshaping import AddField, MapField
-from dagster_pipeline.usercode import code_fingerprint, load_object
+from dagster_pipeline.usercode import load_object
 
 
 @pytest.fixture(autouse=True)

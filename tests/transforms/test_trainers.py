@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 from dagster_pipeline.errors import BadRow
+from dagster_pipeline.fingerprints import code_fingerprint
 from dagster_pipeline.toolkit.sources import HFDatasetShardedSource
 from dagster_pipeline.toolkit.templates import ChatTemplateTransform, MaybeApplyChatTemplate
 from dagster_pipeline.toolkit.trainers import (
@@ -14,7 +15,6 @@ from dagster_pipeline.toolkit.trainers import (
 )
 from dagster_pipeline.transforms.chatml import ConvertToChatML
 from dagster_pipeline.transforms.reshaping import SelectFields
-from dagster_pipeline.usercode import code_fingerprint
 from samples import chat
 
 ROW = chat("A blue dye?", "Woad.")
