@@ -75,4 +75,4 @@ def store_examples(store: Store, examples: pa.Table, id_type: np.dtype[Any], sta
         "ids": hashes,
     }
     files = {"examples": put_table(store, examples), "index": put_plan(store, index, EXAMPLE_INDEX)}
-    return Unit(files, {"count": examples.num_rows, "tokens": int(tokens.sum())})
+    return Unit(files)

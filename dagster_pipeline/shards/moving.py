@@ -20,15 +20,9 @@ def take_rows(
     store: Store, shards: dict[int, Blob], shard: NDArray[Any], row: NDArray[Any], columns: list[str] | None
 ) -> pa.Table:
     """Row `row[i]` of shard `shard[i]` for each `i`, of which there is at least one. One shard is open at a time."""
-    return _reordered(*_by_shard(store, shards, shard, row, columns))
-
-
-def _by_shard(
-    store: Store, shards: dict[int, Blob], shard: NDArray[Any], row: NDArray[Any], columns: list[str] | None
-) -> tuple[list[pa.Table], NDArray[np.int64]]:
     order = np.argsort(shard, kind="stable")
     runs = np.split(order, np.flatnonzero(np.diff(shard[order])) + 1)
-    return [get_table(store, shards[int(shard[run[0]])], columns).take(row[run]) for run in runs], order
+    return _reordered([get_table(store, shards[int(shard[run[0]])], columns).take(row[run]) for run in runs], order)
 
 
 def _reordered(parts: list[pa.Table], places: NDArray[np.int64]) -> pa.Table:

@@ -53,7 +53,7 @@ class MergeShards(Task, frozen=True):
             is_first = first_of_each(keys.to_arrow()) == np.arange(plan.height)
         parts = {"plan": plan if is_first.all() else plan.filter(is_first), "duplicates": plan.filter(~is_first)}
         files = {name: put_plan(store, part, MERGED) for name, part in parts.items()}
-        return Unit(files, {"rows": int(is_first.sum())})
+        return Unit(files)
 
 
 def merge(run: Run) -> Merged:

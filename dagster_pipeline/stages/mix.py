@@ -61,7 +61,7 @@ class MixExamples(Task, frozen=True):
         for other in sorted(set(plan["split"].unique()) - {TRAIN}):
             order.append(in_order(np.concatenate(self._queues(plan, other)), "mix"))
         mixed = reorder(plan, np.concatenate(order))
-        return Unit({"plan": put_plan(store, mixed, EXAMPLES)}, {"rows": mixed.height, "asked": asked, "empty": empty})
+        return Unit({"plan": put_plan(store, mixed, EXAMPLES)}, {"asked": asked, "empty": empty})
 
     def _queues(self, plan: "pl.DataFrame", of_split: int) -> list["Positions"]:
         """Each source's examples in a split, after `samples`, which applies to the source's own split alone."""

@@ -54,9 +54,7 @@ class SplitExamples(Task, frozen=True):
                     "Lower it. Copies, and the rows of a group or a prompt, always stay together."
                 )
             plan = plan.with_columns(plan["split"].scatter(train.filter(held), HELD_OUT))
-        return Unit(
-            {"plan": put_plan(store, plan, EXAMPLES)}, {"rows": plan.height, "asked": asked, "held_out": held_out}
-        )
+        return Unit({"plan": put_plan(store, plan, EXAMPLES)}, {"asked": asked, "held_out": held_out})
 
 
 def split(run: Run) -> Split:
