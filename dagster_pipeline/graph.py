@@ -64,10 +64,11 @@ def steps(recipe: Recipe) -> list[Step]:
         graph.append(Step(load, name, (), describe(reading)))
         graph.append(Step(align, name, (("load", name),), describe(layout | {"group.reduce is set": recipe.reduces})))
     tokenizing = {"pt": (), "encode": ("max_length", "encode")}.get(recipe.stage, ("max_length", "tokenize"))
+    deduping = of_sources("split") | {"sources of weight 0": [n for n, s in recipe.sources.items() if s.weight == 0]}
     chain: list[tuple[Callable[..., Any], dict[str, Any]]] = [
         (
             merge,
-            of_recipe("dedupe") | {"sources": list(recipe.sources)} | (of_sources("split") if recipe.dedupe else {}),
+            of_recipe("dedupe") | {"sources": list(recipe.sources)} | (deduping if recipe.dedupe else {}),
         ),
         (group, of_recipe("group")),
         (tokenize, of_recipe("tokenizer", *tokenizing) | of_sources("tokenize", "media_dir")),

@@ -1,6 +1,7 @@
 import pytest
 
 from dagster_pipeline import RecipeError, load_recipe
+from dagster_pipeline.graph import steps
 
 LEAST = {"tokenizer": "org/model", "sources": {"a": "a.jsonl"}}
 
@@ -55,3 +56,12 @@ def test_broken_files_are_refused(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(RecipeError, match=message):
         load_recipe(tmp_path / "recipe.yaml")
+
+
+def test_under_dedupe_only_a_weight_of_zero_reaches_merge():
+    def merge_settings(weight):
+        sources = {"a": {"path": "a.jsonl", "weight": weight}, "b": {"path": "b.jsonl", "weight": 1}}
+        recipe = load_recipe(LEAST | {"sources": sources, "dedupe": True, "mix": "interleave_once"})
+        return next(step.settings for step in steps(recipe) if step.name == "merge")
+
+    assert merge_settings(0) != merge_settings(1) == merge_settings(2)
